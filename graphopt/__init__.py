@@ -1,0 +1,32 @@
+"""An ONNX graph optimizer, and a compiler to Triton kernels for AMD ROCm GPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphopt.errors import GraphoptError, MismatchError, UnsupportedError
+
+if TYPE_CHECKING:
+    from graphopt.api import CheckResult, Program, check, compile, load, optimize, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckResult",
+    "GraphoptError",
+    "MismatchError",
+    "Program",
+    "UnsupportedError",
+    "check",
+    "compile",
+    "load",
+    "optimize",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import onnx only when it is needed, so that `graphopt --help` is instant."""
+    if name in __all__:
+        return getattr(importlib.import_module("graphopt.api"), name)
+    raise AttributeError(f"module 'graphopt' has no attribute {name!r}")

@@ -1,0 +1,60 @@
+"""The errors that a user can cause, and the quoting that keeps a model's text harmless."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+_LONGEST_NAME = 120
+_LONGEST_CAUSE = 400
+
+
+class GraphoptError(Exception):
+    """Bad input or usage. The message names the file, the node and the cause."""
+
+
+class UnsupportedError(GraphoptError):
+    """A valid model needs something that graphopt cannot do."""
+
+
+class MismatchError(GraphoptError):
+    """The optimized model's results differ from the original's, so it was not kept."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a model cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quote(name: object) -> str:
+    """A name from a model or a user, as it appears in a message."""
+    return f"'{printable(_shorten(str(name), _LONGEST_NAME))}'"
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error, on one line."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return printable(_shorten(" ".join(text.split()), _LONGEST_CAUSE)) or type(error).__name__
+
+
+def listing(items: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put `subject`, usually a file, in front of any GraphoptError raised inside."""
+    try:
+        yield
+    except GraphoptError as error:
+        prefix = f"{printable(str(subject))}: "
+        if subject is not None and not str(error).startswith(prefix):
+            error.args = (prefix + str(error),)
+        raise
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[:limit] + "..."

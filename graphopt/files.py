@@ -1,0 +1,50 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from graphopt.errors import GraphoptError, cause, printable
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """A scratch folder on the destination's file system, from which a rename is atomic."""
+    try:
+        if destination.exists() and not destination.is_file():
+            raise OSError("it is not a regular file")
+        with tempfile.TemporaryDirectory(prefix=".graphopt-", dir=destination.parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise GraphoptError(f"cannot write {printable(str(destination))}: {cause(error)}") from None
+
+
+def publish(staged: Path, destination: Path) -> None:
+    """Move a finished file into place, with the permissions of the one it replaces."""
+    with staged.open("r+b") as file:
+        os.fsync(file.fileno())
+    if destination.exists():
+        shutil.copymode(destination, staged)
+    os.replace(staged, destination)
+
+
+def output_path(path: PathLike) -> Path:
+    """Where a write to `path` lands: a symbolic link is followed, not replaced."""
+    return Path(path).resolve() if Path(path).is_symlink() else Path(path)
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    destination = output_path(path)
+    with staging_folder(destination) as folder:
+        with (folder / destination.name).open("wb") as file:
+            yield file
+        publish(folder / destination.name, destination)

@@ -1,0 +1,6 @@
+"""Symbolic inference of types, shapes and small integer values."""
+
+from graphopt.ir.infer import elementwise, movement, network
+from graphopt.ir.infer.analysis import Analysis, analyze
+
+__all__ = ["Analysis", "analyze", "elementwise", "movement", "network"]

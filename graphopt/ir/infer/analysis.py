@@ -1,0 +1,178 @@
+"""Runs the inference functions over a graph, and through the bodies of control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphopt.ir.dims import Shape, ShapeConflict, symbol
+from graphopt.ir.facts import UNKNOWN, Fact, Facts, declared_dtype
+from graphopt.ir.infer.registry import INFERENCES, Result
+from graphopt.ir.infer.standard import infer_by_schema
+from graphopt.ir.nodes import attr, op_of, opset_of, schema_of, subgraphs
+from graphopt.ir.polynomial import Dim
+
+_LONGEST_SIZE = 400
+"""A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
+
+_PLACEHOLDER_NAMES = frozenset({"", "?", "*", "-1", "None", "none", "unk", "unknown"})
+_DEEPEST_GUESS = 3
+
+
+def analyze(model: ir.Model) -> Analysis:
+    analysis = Analysis(model)
+    analysis.infer_graph(model.graph)
+    return analysis
+
+
+class Analysis(Facts):
+    """Facts follow from the main graph's inputs alone; other declared shapes are often stale."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(opset_of(model))
+        self._functions = model.functions
+        self._seen: dict[ir.Node, list[Fact]] = {}
+        self._loop_depth = 0
+        for value in model.graph.inputs:
+            if value.is_initializer() and model.ir_version < 4:
+                continue  # Weights had to be listed as inputs then, and are constant.
+            self._record(value, Result(declared_dtype(value), _declared_shape(value)))
+
+    def is_standard(self, node: ir.Node) -> bool:
+        """Whether the node's meaning is known: a standard operator or one of our composites."""
+        if node.domain:
+            return op_of(node) == node.op_type
+        if self._functions and node.op_identifier() in self._functions:
+            return False
+        return schema_of(node.op_type, self.opset) is not None
+
+    def infer_graph(self, graph: ir.Graph) -> None:
+        for node in graph:
+            self.infer(node)
+
+    def infer(self, node: ir.Node) -> None:
+        """Bring the facts of the node's outputs up to date with those of its inputs."""
+        bodies = subgraphs(node)
+        inputs = [self[value] for value in node.inputs]
+        if not bodies and self._seen.get(node) == inputs:
+            return
+        self._seen[node] = inputs
+        self.invalid.pop(node, None)
+        try:
+            found = self._control_flow(node, bodies) if bodies else self._operator(node)
+        except ShapeConflict as conflict:
+            self.invalid[node] = str(conflict)
+            found = []
+        results: Sequence[Result | Fact] = found if isinstance(found, list) else [found]
+        for index, output in enumerate(node.outputs):
+            self._record(output, results[index] if index < len(results) else UNKNOWN)
+
+    def forget(self, node: ir.Node) -> None:
+        self._seen.pop(node, None)
+        super().forget(node)
+
+    def _operator(self, node: ir.Node) -> Result | Fact | list[Result]:
+        if not self.is_standard(node):
+            return []
+        if inference := INFERENCES.get(node.op_type):
+            return inference(self, node)
+        schema = schema_of(node.op_type, self.opset)
+        return infer_by_schema(self, node, schema) if schema else []
+
+    def _record(self, value: ir.Value, result: Result | Fact) -> None:
+        if isinstance(result, Fact) and result.dtype is not None:
+            self.table[value] = result
+            return
+        shape, data = result.shape, result.data
+        if shape is not None:
+            shape = tuple(
+                size if _is_usable(size) and (not isinstance(size, int) or size >= 0)
+                else self.unnamed_size(value, axis)
+                for axis, size in enumerate(shape)
+            )  # fmt: skip
+        if data is not None:
+            data = tuple(element if _is_usable(element) else None for element in data)
+        self.table[value] = Fact(result.dtype or declared_dtype(value), shape, data)  # type: ignore[arg-type]
+
+    def _control_flow(self, node: ir.Node, bodies: list[ir.Graph]) -> list[Result]:
+        if op_of(node) == "Loop" and len(bodies[0].inputs) == len(node.inputs) >= 2:
+            return self._loop(node, bodies[0])
+        for body in bodies:
+            for value in body.inputs:
+                self._record(value, UNKNOWN)
+        if op_of(node) == "Scan" and self.opset >= 9 and len(bodies[0].inputs) == len(node.inputs):
+            return self._scan(node, bodies[0])
+        for body in bodies:
+            self.infer_graph(body)
+        if op_of(node) != "If":
+            return []
+        pairs = zip(*([self[value] for value in body.outputs] for body in bodies))
+        return [Result(a.dtype or b.dtype, _agreed(a.shape, b.shape)) for a, b in pairs]
+
+    def _loop(self, node: ir.Node, body: ir.Graph) -> list[Result]:
+        for value, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
+            # A runtime passes these as scalars or as vectors of one, whichever the body declares.
+            scalar = value is body.inputs[0] and value.shape is not None and not len(value.shape)
+            self._record(value, Result(dtype, () if scalar else None))
+        carried = self._carry(body, node.inputs[2:], body.inputs[2:], body.outputs[1:])
+        return carried + [Result(self.dtype(value)) for value in body.outputs[1 + len(carried) :]]
+
+    def _scan(self, node: ir.Node, body: ir.Graph) -> list[Result]:
+        states = len(node.inputs) - attr(node, "num_scan_inputs")
+        axes = attr(node, "scan_input_axes") or [0] * len(node.inputs)
+        for outer, inner, axis in zip(node.inputs[states:], body.inputs[states:], axes):
+            dtype, shape, *_ = self[outer]
+            if shape and -len(shape) <= axis < len(shape):
+                axis %= len(shape)
+                self._record(inner, Result(dtype, shape[:axis] + shape[axis + 1 :]))
+        carried = self._carry(body, node.inputs[:states], body.inputs[:states], body.outputs[:])
+        return carried + [Result(self.dtype(value)) for value in body.outputs[states:]]
+
+    def _carry(
+        self,
+        body: ir.Graph,
+        initial: Sequence[ir.Value | None],
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+    ) -> list[Result]:
+        """Guess that carried values keep their shapes, and give up each size the body changes."""
+        guessing = self._loop_depth < _DEEPEST_GUESS  # Each level multiplies the work.
+        guesses = [Result(self.dtype(v), self.shape(v) if guessing else None) for v in initial]
+        self._loop_depth += 1
+        try:
+            while True:
+                for value, guess in zip(inputs, guesses):
+                    self._record(value, guess)
+                self.infer_graph(body)
+                kept = [
+                    guess._replace(shape=_agreed(guess.shape, self.shape(value)))
+                    for guess, value in zip(guesses, outputs)
+                ]
+                if kept == guesses[: len(kept)]:
+                    return guesses
+                guesses[: len(kept)] = kept
+        finally:
+            self._loop_depth -= 1
+
+
+def _is_usable(size: Dim | None) -> bool:
+    return isinstance(size, int) or (size is not None and len(size.key) <= _LONGEST_SIZE)
+
+
+def _agreed(a: Sequence[Dim | None] | None, b: Shape | None) -> tuple[Dim | None, ...] | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b))
+
+
+def _declared_shape(value: ir.Value) -> list[Dim | None] | None:
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return [_declared_size(size) for size in value.shape]
+
+
+def _declared_size(size: int | ir.SymbolicDim) -> Dim | None:
+    if isinstance(size, int):
+        return size if size >= 0 else None
+    return None if size.value is None or size.value in _PLACEHOLDER_NAMES else symbol(size.value)

@@ -1,0 +1,294 @@
+"""Products, convolutions, reductions, norms and resampling."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import reduce
+
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError
+from graphopt.ir import forms
+from graphopt.ir.dims import Shape, ShapeConflict, ceildiv, floordiv, maximum, minimum
+from graphopt.ir.facts import Facts
+from graphopt.ir.forms import normalize_axis
+from graphopt.ir.infer.registry import Result, broadcast_shapes, infers, unify
+from graphopt.ir.nodes import attr, describe, optional
+from graphopt.ir.ops import REDUCTIONS
+from graphopt.ir.polynomial import Dim, product, total
+
+_INT64 = ir.DataType.INT64
+_ON_SIZES = {
+    "ReduceMax": lambda sizes: reduce(maximum, sizes),
+    "ReduceMin": lambda sizes: reduce(minimum, sizes),
+    "ReduceProd": product,
+    "ReduceSum": total,
+}
+
+
+@infers(
+    *("Clip", "CumProd", "CumSum", "InstanceNormalization", "LRN", "LpNormalization", "PRelu"),
+    *("RotaryEmbedding", "Scatter", "ScatterElements", "ScatterND", "Trilu"),
+)
+def like_input(facts: Facts, node: ir.Node) -> Result:
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape)
+
+
+@infers("Softmax", "LogSoftmax", "Hardmax")
+def softmax(facts: Facts, node: ir.Node) -> Result:
+    forms.softmax_axes(facts, node)
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape)
+
+
+@infers("Dropout")
+def dropout(facts: Facts, node: ir.Node) -> list[Result]:
+    x = facts[node.inputs[0]]
+    mask_type = ir.DataType.BOOL if facts.opset >= 10 else x.dtype
+    return [Result(x.dtype, x.shape), Result(mask_type, x.shape)]
+
+
+@infers("BatchNormalization")
+def batch_norm(facts: Facts, node: ir.Node) -> list[Result]:
+    x, mean = facts[node.inputs[0]], facts[node.inputs[3]]
+    return [Result(x.dtype, x.shape), *[Result(mean.dtype, mean.shape)] * 4]
+
+
+@infers("LayerNormalization", "RMSNormalization")
+def layer_norm(facts: Facts, node: ir.Node) -> list[Result]:
+    x, stash = facts[node.inputs[0]], ir.DataType._value2member_map_.get(attr(node, "stash_type", 1))
+    dtype = facts.dtype(node.inputs[1]) if node.op_type == "RMSNormalization" else x.dtype
+    kept = None
+    if x.shape is not None:
+        axis = normalize_axis(attr(node, "axis", -1), len(x.shape))
+        kept = x.shape[:axis] + (1,) * (len(x.shape) - axis)
+    return [Result(dtype, x.shape), *[Result(stash, kept)] * 2]  # type: ignore[arg-type]
+
+
+@infers("GroupNormalization")
+def group_norm(facts: Facts, node: ir.Node) -> Result:
+    x = facts[node.inputs[0]]
+    if fault := _group_norm_fault(facts, node, x.shape):
+        raise GraphoptError(f"{describe(node)}: {fault}")
+    return Result(x.dtype, x.shape)
+
+
+def scales_per_group(facts: Facts, node: ir.Node) -> bool:
+    """GroupNormalization has a scale for each group in opset 18, for each channel from 21."""
+    return not node.domain and facts.opset < 21
+
+
+def _group_norm_fault(facts: Facts, node: ir.Node, shape: Shape | None) -> str | None:
+    groups = attr(node, "num_groups", 0)
+    if groups < 1:
+        return f"num_groups is {groups}, but must be positive"
+    if shape is not None and len(shape) < 2:
+        return f"the input has rank {len(shape)}, but needs a batch and a channel axis"
+    channels = None if shape is None else shape[1]
+    if isinstance(channels, int) and channels % groups:
+        return f"{channels} channels do not divide into {groups} groups"
+    unit, needed = ("group", groups) if scales_per_group(facts, node) else ("channel", channels)
+    for role, value in zip(("scale", "bias"), node.inputs[1:]):
+        given = facts.shape(value)
+        if given is not None and len(given) != 1:
+            return f"{role} has rank {len(given)}, but must be a vector"
+        if given and isinstance(given[0], int) and isinstance(needed, int) and given[0] != needed:
+            return (
+                f"{role} has {given[0]} elements, but opset {facts.opset} needs {needed}, "
+                f"one for each {unit}"
+            )
+    return None
+
+
+@infers(*REDUCTIONS)
+def reduction(facts: Facts, node: ir.Node) -> Result:
+    x, axes, keep = facts[node.inputs[0]], forms.reduced_axes(facts, node), attr(node, "keepdims", 1)
+    if x.shape is None or axes is None:
+        return Result(x.dtype, (None,) * len(x.shape) if keep and x.shape is not None else None)
+    shape = _reduced(x.shape, axes, keep)
+    sizes = facts.dims(node.inputs[0])
+    if sizes and node.op_type in _ON_SIZES and len(axes) == len(x.shape):
+        result = _ON_SIZES[node.op_type](sizes)
+        if not isinstance(result, int):  # Numbers are left to folding, which wraps them around.
+            return Result(x.dtype, shape, (result,))
+    return Result(x.dtype, shape)
+
+
+@infers("ArgMax", "ArgMin")
+def arg_reduction(facts: Facts, node: ir.Node) -> Result:
+    shape = facts.shape(node.inputs[0])
+    if shape is None:
+        return Result(_INT64)
+    axis = normalize_axis(attr(node, "axis", 0), len(shape))
+    return Result(_INT64, _reduced(shape, (axis,), attr(node, "keepdims", 1)))
+
+
+def _reduced(shape: Shape, axes: tuple[int, ...], keep: int) -> list[Dim]:
+    return [1 if axis in axes else s for axis, s in enumerate(shape) if keep or axis not in axes]
+
+
+@infers("MatMul", "MatMulInteger")
+def matmul(facts: Facts, node: ir.Node) -> Result:
+    a, b = facts[node.inputs[0]], facts[node.inputs[1]]
+    dtype = ir.DataType.INT32 if node.op_type == "MatMulInteger" else a.dtype or b.dtype
+    if a.shape is None or b.shape is None:
+        return Result(dtype)
+    if not a.shape or not b.shape:
+        raise ShapeConflict("a scalar cannot be multiplied as a matrix")
+    unify(facts, a.shape[-1], b.shape[-2:][0])
+    batch = broadcast_shapes(facts, a.shape[:-2], b.shape[:-2]) or ()
+    return Result(dtype, batch + a.shape[-2:-1] + b.shape[1:][-1:])
+
+
+@infers("Gemm")
+def gemm(facts: Facts, node: ir.Node) -> Result:
+    a, b = facts[node.inputs[0]], facts[node.inputs[1]]
+    if any(shape is not None and len(shape) != 2 for shape in (a.shape, b.shape)):
+        raise ShapeConflict("it needs two matrices")
+    flip_a, flip_b = bool(attr(node, "transA", 0)), bool(attr(node, "transB", 0))
+    if a.shape and b.shape:
+        unify(facts, a.shape[not flip_a], b.shape[flip_b])
+    rows, columns = a.shape[flip_a] if a.shape else None, b.shape[not flip_b] if b.shape else None
+    return Result(a.dtype or b.dtype, (rows, columns))
+
+
+@infers("Attention")
+def attention(facts: Facts, node: ir.Node) -> list[Result]:
+    q, k, v = (facts[value] for value in node.inputs[:3])
+    past = facts.shape(optional(node, 4)) if optional(node, 4) else (0, 0, 0, 0)
+    if not q.shape or not k.shape or not v.shape or not past:
+        return [Result(q.dtype), Result(k.dtype), Result(v.dtype), Result(q.dtype)]
+    if not len(q.shape) == len(k.shape) == len(v.shape) in (3, 4) or len(past) != 4:
+        raise ShapeConflict("query, key and value must all have rank 3 or all have rank 4")
+    if len(q.shape) == 4:
+        heads, kv_heads, key_size, value_size = q.shape[1], k.shape[1], k.shape[3], v.shape[3]
+        result: Shape = (*q.shape[:3], value_size)
+    else:
+        heads, kv_heads = attr(node, "q_num_heads", 0), attr(node, "kv_num_heads", 0)
+        key_size, value_size = floordiv(k.shape[2], kv_heads), floordiv(v.shape[2], kv_heads)
+        result = (*q.shape[:2], heads * value_size)
+    batch, length = q.shape[0], past[2] + k.shape[-2]
+    return [
+        Result(q.dtype, result),
+        Result(k.dtype, (batch, kv_heads, length, key_size)),
+        Result(v.dtype, (batch, kv_heads, length, value_size)),
+        Result(q.dtype, (batch, heads, q.shape[-2], length)),
+    ]
+
+
+@infers("Conv", "ConvInteger", "ConvTranspose")
+def conv(facts: Facts, node: ir.Node) -> Result:
+    x, w = facts[node.inputs[0]], facts[node.inputs[1]]
+    dtype = ir.DataType.INT32 if node.op_type == "ConvInteger" else x.dtype or w.dtype
+    if w.shape is None:
+        return Result(dtype, x.shape and (x.shape[0], *(None,) * (len(x.shape) - 1)))
+    if len(w.shape) < 3 or len(x.shape or w.shape) != len(w.shape):
+        raise ShapeConflict("the input and the weights must have one rank, of at least 3")
+    groups, transposed = attr(node, "group", 1), node.op_type == "ConvTranspose"
+    channels = w.shape[1] * groups if transposed else w.shape[0]
+    if x.shape is None:
+        return Result(dtype, (None, channels, *(None,) * (len(w.shape) - 2)))
+    unify(facts, x.shape[1], w.shape[0] if transposed else w.shape[1] * groups)
+    sizes = (_spread if transposed else _windows)(node, x.shape[2:], w.shape[2:])
+    return Result(dtype, (x.shape[0], channels, *sizes))
+
+
+@infers("AveragePool", "LpPool", "MaxPool")
+def pool(facts: Facts, node: ir.Node) -> list[Result]:
+    x, kernel = facts[node.inputs[0]], attr(node, "kernel_shape", ())
+    shape: tuple[Dim | None, ...] = (None,) * (len(kernel) + 2)
+    if x.shape is not None:
+        if len(x.shape) != len(shape):
+            raise ShapeConflict("kernel_shape does not suit the input's rank")
+        shape = (*x.shape[:2], *_windows(node, x.shape[2:], kernel))
+    return [Result(x.dtype, shape), Result(_INT64, shape)]
+
+
+@infers("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+def global_pool(facts: Facts, node: ir.Node) -> Result:
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape and x.shape[:2] + (1,) * (len(x.shape) - 2))
+
+
+def _windows(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
+    """How many windows fit along each spatial axis."""
+    window, counts = forms.window(node, len(sizes)), []
+    is_pool = node.op_type.endswith("Pool")
+    for axis, (size, stride) in enumerate(zip(sizes, window.strides)):
+        before, after = window.pads[axis :: len(sizes)]
+        room = size + before + after - (kernel[axis] - 1) * window.dilations[axis] - 1
+        count: Dim | None
+        if not window.has_explicit_pads:
+            # Runtimes differ on how SAME padding treats a dilated pool.
+            count = None if is_pool and window.dilations[axis] > 1 else ceildiv(size, stride)
+        elif isinstance(room, int) and room < 0:
+            count = None
+        elif attr(node, "ceil_mode", 0):
+            # A last window that starts in the padding is dropped by runtimes, kept by old specs.
+            count = ceildiv(room, stride) + 1
+            count = count if minimum(count, ceildiv(size + before, stride)) == count else None
+        else:
+            count = floordiv(room, stride) + 1
+        counts.append(count)
+    return counts
+
+
+def _spread(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
+    """The spatial sizes of a ConvTranspose's output."""
+    window = forms.window(node, len(sizes))
+    if given := attr(node, "output_shape"):
+        return list(given[-len(sizes) :])
+    extra = attr(node, "output_padding") or (0,) * len(sizes)
+    if not window.has_explicit_pads or len(extra) != len(sizes):
+        return [None] * len(sizes)
+    return [
+        window.strides[axis] * (size - 1)
+        + (kernel[axis] - 1) * window.dilations[axis]
+        + (1 + extra[axis] - sum(window.pads[axis :: len(sizes)]))
+        for axis, size in enumerate(sizes)
+    ]
+
+
+@infers("Resize", "Upsample")
+def resize(facts: Facts, node: ir.Node) -> Result:
+    x, inputs = facts[node.inputs[0]], forms.resize_inputs(facts, node)
+    if x.shape is None:
+        return Result(x.dtype)
+    axes = forms.resize_axes(node, len(x.shape))
+    old = [x.shape[axis] for axis in axes]
+    new: list[Dim | None] = [None] * len(axes)
+    if inputs.sizes is not None:
+        new = _fitted(node, old, list(facts[inputs.sizes].data or new))
+    elif inputs.coordinates != "tf_crop_and_resize" and (scales := forms.resize_scales(facts, node)):
+        new = list(map(_scaled, old, scales)) if len(scales) == len(old) else []
+    if len(new) != len(axes):
+        raise ShapeConflict("it needs one scale or size for each axis")
+    resized = dict(zip(axes, new))
+    return Result(x.dtype, [resized.get(axis, size) for axis, size in enumerate(x.shape)])
+
+
+def _scaled(size: Dim, scale: float) -> Dim | None:
+    """floor(size * scale), where float32 and exact arithmetic agree on it."""
+    if not 0 < scale < math.inf:
+        return None
+    ratio = Fraction(scale)
+    if isinstance(size, int):
+        exact = size * ratio
+        return math.floor(exact) if math.floor(exact) == math.floor(exact * 1.000001) else None
+    simple = max(ratio.numerator, ratio.denominator) <= 64
+    return floordiv(size * ratio.numerator, ratio.denominator) if simple else None
+
+
+def _fitted(node: ir.Node, old: list[Dim], asked: list[Dim | None]) -> list[Dim | None]:
+    policy = attr(node, "keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch" or asked == old:
+        return asked
+    pairs = [(a, o) for a, o in zip(asked, old) if isinstance(a, int) and isinstance(o, int) and o]
+    if len(pairs) != len(asked):
+        return [None] * len(asked)
+    scale = (min if policy == "not_larger" else max)(Fraction(*pair) for pair in pairs)
+    # A size that lands on a half is rounded differently by different runtimes.
+    exact = [scale * size for _, size in pairs]
+    return [None if abs(size % 1 - 0.5) < 1e-3 else round(size) for size in exact]

@@ -1,0 +1,142 @@
+"""Reading nodes and graphs: attributes, uses, nesting and names for messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.errors import quote
+
+COMPOSITE_DOMAIN = "graphopt"
+"""Holds fused operators that the model's opset lacks. It never reaches a saved model."""
+
+RANDOM_OPS = frozenset(
+    {
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    }
+)
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def op_of(node: ir.Node | None) -> str:
+    """The operator's name. Another domain's operator is qualified, so it never passes for ours."""
+    if node is None:
+        return ""
+    domain = node.domain
+    return node.op_type if not domain or domain == COMPOSITE_DOMAIN else f"{domain}.{node.op_type}"
+
+
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that produces `value`, if it is one of `ops`."""
+    node = value.producer() if value is not None else None
+    return node if op_of(node) in ops else None
+
+
+def attr(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.data.get(name)
+    return default if found is None else found.value
+
+
+def attrs(node: ir.Node) -> dict[str, Any]:
+    return {name: found.value for name, found in node.attributes.data.items()}
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    inputs = node.inputs
+    return inputs[index] if index < len(inputs) else None
+
+
+def present(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def use_count(value: ir.Value) -> int:
+    """How often `value` is read, by nodes or as a graph output."""
+    # `uses()` copies, which is quadratic for a constant that thousands of nodes share.
+    return len(value._uses) + value.is_graph_output()
+
+
+def only_user(value: ir.Value) -> ir.Node | None:
+    return value.consumers()[0] if use_count(value) == 1 and not value.is_graph_output() else None
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.type is _GRAPH and attribute.value is not None:
+            found.append(attribute.value)
+        elif attribute.type is _GRAPHS and attribute.value is not None:
+            found.extend(attribute.value)
+    return found
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node of `graph` and of the graphs inside it."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from walk(inner)
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(inner for node in walk(graph) for inner in subgraphs(node))]
+
+
+def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values that `graph` itself defines, each once."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from node.outputs
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the values that its subgraphs capture from outside."""
+    values = present(node)
+    for graph in subgraphs(node):
+        inside = set(defined_values(graph))
+        values += [value for inner in graph for value in reads(inner) if value not in inside]
+    return values
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether two runs may differ. A Dropout may, as soon as it takes a training flag."""
+    op = op_of(node)
+    return op in RANDOM_OPS or (op == "Dropout" and optional(node, 2) is not None)
+
+
+@cache
+def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
+def describe(node: ir.Node) -> str:
+    """The node as a message names it: by its name, or else by what it produces."""
+    kind = quote(op_of(node))[1:-1]
+    if node.name:
+        return f"{kind} node {quote(node.name)}"
+    outputs = [value.name for value in node.outputs if value.name]
+    return f"{kind} node producing {quote(outputs[0])}" if outputs else f"unnamed {kind} node"

@@ -1,0 +1,30 @@
+"""Families of standard operators, by what a rewrite may assume about them."""
+
+from __future__ import annotations
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+UNARY = _names("""
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor Gelu
+    HardSigmoid HardSwish LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid
+    Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+""")
+"""One input, element by element, keeping the type."""
+
+PREDICATES = _names("IsInf IsNaN")
+BINARY = _names("""
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor
+""")
+"""Two or more inputs that broadcast together, keeping the first one's type."""
+
+COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
+ELEMENTWISE = UNARY | PREDICATES | BINARY | COMPARISONS | {"Cast", "Where"}
+COMMUTATIVE = _names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
+REDUCTIONS = _names("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare
+""")
+QUANTIZERS = _names("DequantizeLinear DynamicQuantizeLinear QuantizeLinear")

@@ -1,0 +1,1 @@
+"""Files in, IR out. Nothing here optimizes."""

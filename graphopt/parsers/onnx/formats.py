@@ -1,0 +1,98 @@
+"""Tells what a file is from its content, and parses it or says why it is no model."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphopt.errors import GraphoptError, about, cause
+from graphopt.files import PathLike
+from graphopt.ir.weights import WeightFile
+from graphopt.parsers.onnx.reader import read_proto
+from graphopt.parsers.onnx.scan import CutOff, without_weights
+
+_IMPOSTORS = {
+    rb"version https://git-lfs": "it is a Git LFS pointer, not the model; run 'git lfs pull'",
+    rb"(?i)<(!doctype|html|head|body|\?xml|!--)": (
+        "it is an HTML page, not a model; download the raw file instead"
+    ),
+    rb"PK\x03\x04": "it is a zip archive (a PyTorch checkpoint, perhaps), not an ONNX model",
+}
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_COMMENTS = re.compile(r"(?m)^\s*#.*$")
+_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"')
+_DEEPEST_TEXT = 200
+
+
+def read_file(path: PathLike) -> ir.Model:
+    path = Path(path)
+    with about(path):
+        try:
+            if path.exists() and not path.is_file():
+                raise OSError("it is not a regular file")
+            source = WeightFile(path.absolute())
+            proto = _parse(path, source.size)
+        except OSError as error:
+            raise GraphoptError(f"cannot read the file: {cause(error)}") from None
+        return read_proto(proto, source)
+
+
+def is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_CONTROL_BYTES.search(file.read(512)))
+
+
+def _parse(path: Path, size: int) -> onnx.ModelProto:
+    if not size:
+        raise GraphoptError("the file is empty")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        head = data[:512].removeprefix(_BYTE_ORDER_MARK).lstrip()
+        for pattern, explanation in _IMPOSTORS.items():
+            if re.match(pattern, head):
+                raise GraphoptError(explanation)
+        return _parse_binary(data) if is_binary(path) else _parse_text(data[:])
+
+
+def _parse_binary(data: mmap.mmap) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(without_weights(data))
+    except CutOff:
+        raise GraphoptError(
+            f"the file ends after {len(data):,} bytes, in the middle of the model: "
+            "it is cut off, or is not ONNX"
+        ) from None
+    except (DecodeError, ValueError) as error:
+        raise GraphoptError(f"not a readable ONNX model: {cause(error)}") from None
+
+
+def _parse_text(data: bytes) -> onnx.ModelProto:
+    try:
+        text = data.decode("utf-8-sig")
+        code = _COMMENTS.sub("", text).lstrip()
+        _refuse_deep_nesting(code)
+        if code.startswith("{"):
+            form = "json"
+        elif re.match(r"\w+\s*[:{]", code):
+            form = "textproto"
+        else:
+            return onnx.parser.parse_model(text)
+        return onnx.serialization.registry.get(form).deserialize_proto(text, onnx.ModelProto())
+    except Exception as error:  # Each text parser has errors of its own.
+        if error.args and isinstance(error.args[0], bytes):
+            error.args = (error.args[0].decode(errors="replace"),)
+        raise GraphoptError(f"not an ONNX model in binary or text form: {cause(error)}") from None
+
+
+def _refuse_deep_nesting(code: str) -> None:
+    """The text parsers recurse, and one of them in C++, where an overflow is a crash."""
+    depth = 0
+    for bracket in re.findall(r"[(){}]", _STRINGS.sub("", code)):
+        depth += 1 if bracket in "({" else -1
+        if depth > _DEEPEST_TEXT:
+            raise ValueError(f"brackets are nested more than {_DEEPEST_TEXT} deep")

@@ -1,0 +1,1 @@
+"""Graph rewriting: the rule framework, the driver, the pipeline and the rules."""

@@ -1,0 +1,102 @@
+"""Whole-model housekeeping before and after the rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import onnx_ir as ir
+
+from graphopt.ir.dims import Symbol
+from graphopt.ir.extras import ANNOTATION_KEY
+from graphopt.ir.facts import Facts
+from graphopt.ir.nodes import all_graphs, defined_values, use_count, walk
+from graphopt.ir.polynomial import Dim, atom_of
+from graphopt.ir.weights import SparseTensor, Tensor, digest, dims_of, leading_bytes
+from graphopt.passes.editing import is_weight
+
+SHARE_WEIGHTS = "share_weights"
+
+
+def unlist_legacy_weights(model: ir.Model) -> None:
+    """Before IR version 4, weights had to be listed as inputs, though they were constant."""
+    if model.ir_version < 4:
+        for graph in all_graphs(model.graph):
+            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        model.ir_version = 4
+
+
+def share_weights(model: ir.Model) -> None:
+    """Equal initializers of a graph become one. Only those that begin alike are read in full."""
+    for graph in all_graphs(model.graph):
+        groups = [list(filter(_is_shareable, graph.initializers.values()))]
+        for key in (_layout, leading_bytes, digest):
+            groups = [part for group in groups for part in _group_by(group, key) if len(part) > 1]
+        for first, *copies in groups:
+            for copy in copies:
+                copy.replace_all_uses_with(first)
+
+
+def remove_unused_weights(model: ir.Model) -> None:
+    graphs = all_graphs(model.graph)
+    annotated = {
+        name
+        for graph in graphs
+        for value in defined_values(graph)
+        if value._metadata
+        for name in value.meta.get(ANNOTATION_KEY, {}).values()
+    }
+    for graph in graphs:
+        for name, value in list(graph.initializers.items()):
+            if is_weight(value) and not use_count(value) and name not in annotated:
+                del graph.initializers[name]
+
+
+def remove_unused_functions(model: ir.Model) -> None:
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph] if model.functions else []
+    while pending:
+        for node in walk(pending.pop()):
+            if (callee := node.op_identifier()) in model.functions and callee not in called:
+                called.add(callee)
+                pending.append(model.functions[callee].graph)
+    for identifier in set(model.functions) - called:
+        del model.functions[identifier]
+
+
+def annotate_shapes(model: ir.Model, facts: Facts) -> None:
+    """Record the inferred type and shape of each inner value, for runtimes and viewers."""
+    for node in walk(model.graph):
+        for value in node.outputs:
+            dtype, shape, *_ = facts[value]
+            if dtype is None or value.is_graph_output() or not value.name:
+                continue
+            value.type = ir.TensorType(dtype)
+            if shape is not None:
+                value.shape = ir.Shape(map(_declarable, shape))
+
+
+def _declarable(size: Dim) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    atom = atom_of(size)
+    return atom.name if isinstance(atom, Symbol) else None
+
+
+def _is_shareable(value: ir.Value) -> bool:
+    tensor = value.const_value
+    if tensor is None or isinstance(tensor, SparseTensor) or tensor.dtype == ir.DataType.STRING:
+        return False
+    return is_weight(value) and use_count(value) > 0 and not value.is_graph_output()
+
+
+def _layout(tensor: Tensor) -> Hashable:
+    return tensor.dtype, dims_of(tensor)
+
+
+def _group_by(values: list[ir.Value], key: Callable[[Tensor], Hashable]) -> list[list[ir.Value]]:
+    groups: dict[Hashable, list[ir.Value]] = defaultdict(list)
+    for value in values:
+        assert value.const_value is not None
+        groups[key(value.const_value)].append(value)
+    return list(groups.values())

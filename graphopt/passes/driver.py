@@ -1,0 +1,135 @@
+"""Applies rules until none fires, at a cost that is linear in the graph.
+
+The worklist starts as the nodes in order, so a node's facts are fresh when its turn comes. A
+rewrite's new nodes go to the front of the list. What a rewrite makes possible further back is
+found by the next sweep, over a graph that is by then far smaller.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from graphopt import progress
+from graphopt.ir.nodes import op_of, subgraphs, use_count
+from graphopt.passes.builder import Builder
+from graphopt.passes.editing import can_become_output, is_output_stub, remove_dead, take_over
+from graphopt.passes.numbering import Numbering
+from graphopt.passes.options import Site
+from graphopt.passes.rule import ANY_OP, Decline, Replacement, Rule
+from graphopt.passes.trace import Trace
+
+MOST_SWEEPS = 32
+_MOST_REWRITES_PER_NODE = 200
+_log = logging.getLogger("graphopt")
+
+
+class Driver:
+    def __init__(self, builder: Builder, trace: Trace) -> None:
+        self._b, self._trace = builder, trace
+        self._rules: list[Rule] = []
+        self._by_op: dict[str, list[Rule]] = {}
+
+    def run(self, rules: Iterable[Rule]) -> bool:
+        """Returns whether the rules settled; if not, two of them undo each other."""
+        self._rules, self._by_op = list(rules), {}
+        for _ in range(MOST_SWEEPS):
+            before = len(self._trace.steps)
+            self._sweep(self._b.model.graph, None)
+            if len(self._trace.steps) == before:
+                return True
+        _log.warning("rule %s never settles; the result is valid", self._trace.steps[-1].rule)
+        return False
+
+    def may_fire(self, site: Site) -> bool:
+        options = self._b.options
+        if options.fuel is not None and len(self._trace.steps) >= options.fuel:
+            return False
+        return site not in options.skip_sites
+
+    def _sweep(self, graph: ir.Graph, outer: Numbering | None) -> None:
+        b = self._b
+        remove_dead(graph, b)
+        earlier, work = Numbering(b, graph, outer), deque(graph)
+        total, allowance = len(work), dict.fromkeys(work, _MOST_REWRITES_PER_NODE)
+        while work:
+            node = work.popleft()
+            if node.graph is None:
+                continue
+            if outer is None and not len(work) % 256:
+                progress.report("optimizing", max(total - len(work), 0), total)
+            b.infer(node)
+            for body in subgraphs(node):
+                self._sweep(body, earlier)
+            b.node, b.earlier = node, earlier
+            # A cycle of rules would otherwise keep one spot of the graph busy for ever.
+            left = allowance.pop(node)
+            made = self._rewrite(node) if left and node not in b.invalid else None
+            if made is None:
+                earlier.add(node)
+            else:
+                made += [node] if node.graph is not None else []
+                allowance.update(dict.fromkeys(made, left - 1))
+                work.extendleft(reversed(made))
+
+    def _rewrite(self, node: ir.Node) -> list[ir.Node] | None:
+        """Apply the first rule that fires, and return the nodes that it made."""
+        b, op = self._b, op_of(node)
+        if node.op_identifier() in b.model.functions or not b.is_standard(node):
+            op = f"{node.domain}.{node.op_type}"
+        if op not in self._by_op:
+            self._by_op[op] = [rule for rule in self._rules if {op, ANY_OP} & set(rule.ops)]
+        place = next((value.name for value in node.outputs if value.name), "")
+        for rule in self._by_op[op]:
+            site = rule.name, place
+            if not self.may_fire(site):
+                continue
+            outcome = rule.apply(b, *node.inputs)
+            if isinstance(outcome, Decline):
+                self._trace.declined(site, node, outcome.reason)
+            elif outcome is not None and self._is_progress(pairs := _pairs(node, outcome)):
+                self._trace.fired(site, node)
+                return self._commit(node, pairs)
+            if b.new_nodes:
+                b.discard()
+        return None
+
+    def _is_progress(self, pairs: Mapping[ir.Value, ir.Value]) -> bool:
+        """Replacing an output's Identity by another Identity is not."""
+        b = self._b
+        if not is_output_stub(b.node) or b.new_nodes:
+            return bool(pairs)
+        new = pairs[b.output]
+        if b.tensor(new) is not None:
+            return op_of(b.node) == "Identity" and use_count(new) == 0
+        return can_become_output(new, b.output)
+
+    def _commit(self, node: ir.Node, pairs: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
+        b, graph = self._b, self._b.graph
+        fresh = {value for made in b.new_nodes for value in made.outputs}
+        graph.insert_before(node, b.new_nodes)
+        for old, new in pairs.items():
+            if old.is_graph_output() and not can_become_output(new, old):
+                tensor = b.tensor(new)
+                unshared = tensor is not None and not use_count(new)
+                new = b.Constant(value=tensor) if unshared else b.Identity(new)
+                graph.insert_before(node, b.new_nodes[-1])
+            take_over(old, new, name=new in fresh and not new.is_graph_output())
+            fresh.discard(new)
+        made, b.new_nodes = b.new_nodes, []
+        remove_dead([*(old.producer() for old in pairs), *made], b)
+        if node.graph is None and made and not made[-1].name:
+            made[-1].name, made[-1].doc_string = node.name, node.doc_string
+            made[-1].metadata_props.update(node.metadata_props)
+        return made
+
+
+def _pairs(node: ir.Node, replacement: Replacement) -> Mapping[ir.Value, ir.Value]:
+    if isinstance(replacement, ir.Value):
+        return {node.outputs[0]: replacement}
+    if isinstance(replacement, Mapping):
+        return replacement
+    return {old: new for old, new in zip(node.outputs, replacement) if new and use_count(old)}

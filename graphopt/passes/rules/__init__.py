@@ -1,0 +1,30 @@
+"""The rules, one family a file. For each node they are tried in the order of these imports."""
+
+from graphopt.passes.rule import RULES
+
+# isort: off
+from graphopt.passes.rules import constants  # noqa: F401
+from graphopt.passes.rules import no_ops  # noqa: F401
+from graphopt.passes.rules import duplicates  # noqa: F401
+from graphopt.passes.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    casts,
+    clips,
+    control_flow,
+    gemm,
+    linear,
+    norms,
+    pads,
+    reshapes,
+    resize,
+    sequences,
+    shapes,
+    siblings,
+    slices,
+    transposes,
+    zeros,
+)
+
+__all__ = ["RULES"]

@@ -1,0 +1,78 @@
+"""Values that are known before the run become initializers."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.ir.evaluate import evaluate
+from graphopt.ir.infer.movement import constant_tensor
+from graphopt.ir.nodes import is_random, op_of, present, subgraphs, use_count
+from graphopt.ir.ops import QUANTIZERS
+from graphopt.ir.weights import SparseTensor, stored_bytes
+from graphopt.passes.builder import FREE_BYTES, Builder
+from graphopt.passes.rule import ANY_OP, Decline, Exactness, Outcome, rule
+
+
+@rule("Constant")
+def lift_constant(b: Builder) -> Outcome:
+    """A Constant node is an initializer."""
+    tensor = constant_tensor(b.node)
+    if isinstance(tensor, SparseTensor):
+        return Decline("the constant is sparse")
+    if b.output.is_graph_output():
+        return Decline("a graph output needs a node")
+    return b.weight(tensor, b.output.name)
+
+
+@rule(ANY_OP)
+def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
+    """A small integer tensor whose elements follow from static sizes is a constant."""
+    if len(b.node.outputs) != 1 or b[b.output].data is None or op_of(b.node) == "Constant":
+        return None
+    elements, shape = b.ints(b.output), b.static_shape(b.output)
+    if elements is None or shape is None:
+        return Decline("an element depends on a dynamic size")
+    return b.constant(np.array(elements, np.int64).reshape(shape), b.dtype(b.output))
+
+
+@rule(ANY_OP, exactness=Exactness.ROUNDING)
+def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
+    """An operator whose inputs are all constant is a constant, unless storing it grows the file."""
+    node = b.node
+    if not inputs or any(value is not None and b[value].tensor is None for value in inputs):
+        return None
+    if not b.is_standard(node) or node.domain or subgraphs(node):
+        return Decline("the operator's meaning is not known from its inputs")
+    if is_random(node):
+        return Decline("the operator is random")
+    if node.op_type in QUANTIZERS:
+        return Decline("backends need quantization to stay in the graph")
+    if any(b.dtype(value) is None for value in node.outputs if value.name):
+        return Decline("an output is not a tensor of known type")
+    used = [value for value in node.outputs if use_count(value)]
+    room = FREE_BYTES + _freed_bytes(b)
+    if sum(_expected_bytes(b, value) for value in used) > room:
+        return Decline("the result is larger than what it replaces")
+    tensors = evaluate(b, node)
+    if tensors is None:
+        return Decline("the result is undefined, or runtimes disagree on it")
+    kept = {value: tensor for value, tensor in zip(node.outputs, tensors) if tensor and value in used}
+    if sum(map(stored_bytes, kept.values())) > room:
+        return Decline("the result is larger than what it replaces")
+    return {value: b.weight(tensor, value.name) for value, tensor in kept.items()}
+
+
+def _freed_bytes(b: Builder) -> int:
+    inputs = present(b.node)
+    dying = {value for value in inputs if use_count(value) == inputs.count(value)}
+    return sum(stored_bytes(tensor) for value in dying if (tensor := b.tensor(value)) is not None)
+
+
+def _expected_bytes(b: Builder, value: ir.Value) -> int:
+    dtype, shape = b.dtype(value), b.static_shape(value)
+    if dtype is None or shape is None:
+        return 0
+    return math.prod(shape) * (128 if dtype == ir.DataType.STRING else dtype.bitwidth) // 8

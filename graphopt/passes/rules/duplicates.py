@@ -1,0 +1,23 @@
+"""What has been computed once is not computed again."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphopt.passes.builder import Builder
+from graphopt.passes.rule import ANY_OP, Outcome, rule
+
+
+@rule(ANY_OP)
+def common_subexpression(b: Builder, *_: ir.Value | None) -> Outcome:
+    """Two deterministic standard nodes with the same inputs and attributes are one."""
+    twin = b.earlier.twin(b.node)
+    return None if twin is None else twin.outputs
+
+
+@rule(ANY_OP)
+def same_sizes(b: Builder, *_: ir.Value | None) -> Outcome:
+    """Two integer tensors with the same symbolic elements are one, however they were computed."""
+    if len(b.node.outputs) != 1 or (elements := b.dims(b.output)) is None:
+        return None
+    return b.earlier.holding(b.dtype(b.output), b.shape(b.output), elements)

@@ -1,0 +1,207 @@
+"""Constant scales and shifts move into the weights of the linear operator before them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.ir.nodes import attr, op_of, operand, optional
+from graphopt.ir.weights import Array, derive, dims_of
+from graphopt.passes.builder import Builder
+from graphopt.passes.matching import along_axis, constant_last, keeps_shape, sole
+from graphopt.passes.rule import Decline, Exactness, Outcome, rule
+
+_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_NOT_OURS = Decline("the weights are not constant floats, or are shared")
+
+
+class Affine(NamedTuple):
+    """x * scale + shift, by channel. None stands for 1 and for 0."""
+
+    scale: Array | None = None
+    shift: Array | None = None
+
+
+@rule("BatchNormalization", exactness=Exactness.ROUNDING)
+def batch_norm_into_weights(b: Builder, x: ir.Value, *parameters: ir.Value) -> Outcome:
+    """A BatchNormalization with stored statistics is part of the Conv or Gemm before it."""
+    linear = sole(x, "Conv", "ConvTranspose", "Gemm")
+    if linear is None:
+        return None
+    affine = _batch_norm_affine(b, b.node)
+    return affine if isinstance(affine, Decline) else _absorb(b, linear, affine)
+
+
+@rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
+def channel_constant_into_weights(b: Builder, *_: ir.Value) -> Outcome:
+    """A scale or shift by channel is part of the Conv, Gemm or MatMul before it."""
+    found = constant_last(b, b.node)
+    linear = found and sole(found[0], *_LINEAR)
+    if not found or not linear or (op_of(linear) == "MatMul" and op_of(b.node) in ("Add", "Sub")):
+        return None
+    if b.tensor(linear.inputs[1]) is None:
+        return None
+    affine = channel_affine(b, *found, axis=-1 if op_of(linear) == "MatMul" else 1)
+    return affine if isinstance(affine, Decline) else _absorb(b, linear, affine)
+
+
+@rule("Div", "Mul", exactness=Exactness.ROUNDING)
+def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
+    """(x @ W + c) * s = x @ (W * s) + c * s, for constant W, c and s."""
+    scaled = constant_last(b, b.node)
+    add = scaled and sole(scaled[0], "Add")
+    shifted = add and constant_last(b, add)
+    matmul = shifted and sole(shifted[0], "MatMul")
+    if not scaled or not shifted or not matmul:
+        return None
+    (product, bias), affine = shifted, channel_affine(b, *scaled, axis=-1)
+    if isinstance(affine, Decline):
+        return affine
+    if not b.may_alter(bias) or b.shape(bias) != (len(affine.scale),) or not keeps_shape(b, product, bias):  # type: ignore[arg-type]
+        return Decline("the bias is shared, or is not a vector over the columns")
+    result = _absorb(b, matmul, affine)
+    if isinstance(result, Decline):
+        return result
+    new_bias = np.asarray(b.array(bias), np.float64) * affine.scale
+    return b.Add(result, b.constant(new_bias, b.dtype(bias))) if _fits(new_bias, b.dtype(bias)) else _OVERFLOWS
+
+
+@rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
+def channel_constant_into_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
+    """A scale or shift by channel is part of the BatchNormalization before it."""
+    found = constant_last(b, b.node)
+    norm = found and sole(found[0], "BatchNormalization")
+    if not found or not norm:
+        return None
+    for affine in (_batch_norm_affine(b, norm), channel_affine(b, *found, axis=1)):
+        if isinstance(affine, Decline):
+            return affine
+    parameters = compose(b, norm.inputs[1], norm.inputs[2], affine)  # type: ignore[arg-type]
+    if isinstance(parameters, Decline):
+        return parameters
+    return b.like(norm, norm.inputs[0], *parameters, *norm.inputs[3:])
+
+
+@rule("Conv", "ConvTranspose", "Gemm", exactness=Exactness.ROUNDING)
+def zero_bias(b: Builder, x: ir.Value, weights: ir.Value, bias: ir.Value | None = None) -> Outcome:
+    """A bias of zeros can be left out."""
+    if bias is None or b.fill(bias) != 0:
+        return None
+    if op_of(b.node) == "Gemm" and b.opset < 11:
+        return Decline("Gemm needs a bias before opset 11")
+    return b.like(b.node, x, weights)
+
+
+_OVERFLOWS = Decline("the new weights would not fit their type")
+
+
+def channel_affine(b: Builder, x: ir.Value, constant: ir.Value, axis: int) -> Affine | Decline:
+    """The Add, Sub, Mul or Div at hand as a map on `x`'s channels, which lie along `axis`."""
+    shape = b.shape(x)
+    if not shape or not isinstance(channels := shape[axis], int) or not b.is_float(constant):
+        return Decline("the input is not floats with a static number of channels")
+    vector = along_axis(b, constant, len(shape), axis, channels)
+    if vector is None:
+        return Decline("the constant varies along another axis, or enlarges the result")
+    op = op_of(b.node)
+    if op in ("Add", "Sub"):
+        return Affine(shift=vector if op == "Add" else -vector)
+    with np.errstate(all="ignore"):
+        return Affine(scale=vector if op == "Mul" else 1 / vector)
+
+
+def compose(
+    b: Builder, scale: ir.Value, shift: ir.Value | None, after: Affine
+) -> tuple[ir.Value, ir.Value | None] | Decline:
+    """The scale and shift that do the work of `scale`, `shift` and then `after`."""
+    if not b.may_alter(scale) or not (shift is None or b.may_alter(shift)):
+        return _NOT_OURS
+    dtype = b.dtype(scale)
+    if after.scale is not None:
+        factors = np.asarray(b.array(scale), np.float64) * after.scale
+        if not _fits(factors, dtype):
+            return _OVERFLOWS
+        scale = b.constant(factors, dtype)
+    new_shift = _shifted(b, shift, after, dtype)
+    return new_shift if isinstance(new_shift, Decline) else (scale, new_shift)
+
+
+def _batch_norm_affine(b: Builder, node: ir.Node) -> Affine | Decline:
+    if attr(node, "training_mode", 0) or len(node.outputs) > 1 or not attr(node, "spatial", 1):
+        return Decline("it normalises by the batch's own statistics, or by position")
+    arrays = [array for value in node.inputs[1:] if (array := b.array(value)) is not None]
+    if len(arrays) < 4 or {array.shape for array in arrays} != {(arrays[0].size,)}:
+        return Decline("its parameters are not constant vectors")
+    gain, bias, mean, variance = (array.astype(np.float64) for array in arrays)
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + attr(node, "epsilon", 1e-5))
+        return Affine(scale, bias - mean * scale)
+
+
+def _absorb(b: Builder, linear: ir.Node, affine: Affine) -> ir.Value | Decline:
+    weights, bias, dtype = operand(linear, 1), optional(linear, 2), b.dtype(linear.inputs[1])
+    if not b.is_float(weights) or b.tensor(weights) is None or linear in b.invalid:
+        return _NOT_OURS
+    if bias is not None and (not b.may_alter(bias) or attr(linear, "beta", 1.0) != 1):
+        return Decline("the bias is not a constant of its own, or Gemm scales it")
+    if affine.scale is not None:
+        scaled = _scaled_weights(b, linear, affine.scale)
+        if isinstance(scaled, Decline):
+            return scaled
+        weights = scaled
+    new_bias = _shifted(b, bias, affine, dtype)
+    if isinstance(new_bias, Decline):
+        return new_bias
+    return b.like(linear, linear.inputs[0], weights, new_bias, beta=None)
+
+
+def _scaled_weights(b: Builder, linear: ir.Node, scale: Array) -> ir.Value | Decline:
+    weights = operand(linear, 1)
+    tensor = b.tensor(weights)
+    if tensor is None or not b.may_alter(weights):
+        return _NOT_OURS
+    shape, op = dims_of(tensor), op_of(linear)
+    if len(shape) < 2:
+        return Decline("the weights have no axis of output channels")
+    if op == "ConvTranspose":  # [in, out/groups, ...], with the input channels in groups too.
+        groups = attr(linear, "group", 1)
+        expected = shape[1] * groups
+        factors = np.repeat(np.resize(scale, (groups, shape[1])), shape[0] // groups, axis=0)
+    else:
+        first = op == "Conv" or attr(linear, "transB", 0)
+        expected = shape[0 if first else -1]
+        factors = scale[:, None] if first else scale
+    if len(scale) != expected:
+        return Decline("the scale does not have one element for each output channel")
+    if op.startswith("Conv"):
+        factors = factors.reshape(factors.shape + (1,) * (len(shape) - 2))
+    work = factors.astype(np.float64 if tensor.dtype == ir.DataType.DOUBLE else np.float32)
+    # Weights stay unread unless their type, or the scale, leaves little room.
+    moderate = ((abs(scale) < 1e8) & ((abs(scale) > 1e-16) | (scale == 0))).all()
+    if tensor.dtype == ir.DataType.FLOAT16 or not moderate:
+        with np.errstate(all="ignore"):
+            if not _fits(tensor.numpy().astype(np.float64) * factors, tensor.dtype):
+                return _OVERFLOWS
+    return b.weight(derive(lambda w: w * work, [tensor], tensor.dtype, shape), weights.name)
+
+
+def _shifted(
+    b: Builder, bias: ir.Value | None, affine: Affine, dtype: ir.DataType | None
+) -> ir.Value | Decline | None:
+    if bias is None and affine.shift is None:
+        return None
+    values = np.zeros(()) if bias is None else np.asarray(b.array(bias), np.float64)
+    with np.errstate(all="ignore"):
+        values = values * (1 if affine.scale is None else affine.scale)
+        values = values + (0 if affine.shift is None else affine.shift)
+    return b.constant(values, dtype) if _fits(values, dtype) else _OVERFLOWS
+
+
+def _fits(values: Array, dtype: ir.DataType | None) -> bool:
+    """Whether rounding to `dtype` neither overflows nor wipes out the largest of the values."""
+    assert dtype is not None
+    with np.errstate(all="ignore"):
+        error = abs(values.astype(dtype.numpy()).astype(np.float64) - values)
+        return bool((error <= abs(values).max(initial=0) / 128).all())

@@ -1,0 +1,163 @@
+"""Layer, RMS and group normalization."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.ir import forms
+from graphopt.ir.infer.network import scales_per_group
+from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
+from graphopt.passes.builder import Builder
+from graphopt.passes.matching import (
+    Product,
+    as_polynomial,
+    as_product,
+    both_orders,
+    constant_last,
+    sole,
+)
+from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.rules.linear import channel_affine, compose
+
+_ROUNDING = Exactness.ROUNDING
+
+
+class _Normalised(NamedTuple):
+    """x / sqrt(mean(x², axes) + epsilon), times what else is in `rest`."""
+
+    x: ir.Value
+    axes: tuple[int, ...]
+    epsilon: float
+    rest: Product
+
+
+@rule("Div", "Mul", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("LayerNormalization"))
+def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
+    """(x - mean(x)) / sqrt(var(x) + ε), over the last axes, is LayerNormalization(x)."""
+    found = _match_normalised(b)
+    x = found and _uncentered(b, found.x, found.axes)
+    return _emit(b, "LayerNormalization", found._replace(x=x)) if found and x else None
+
+
+@rule("Div", "Mul", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("RMSNormalization"))
+def fuse_rms_norm(b: Builder, *_: ir.Value) -> Outcome:
+    """x / sqrt(mean(x²) + ε), over the last axes, is RMSNormalization(x)."""
+    found = _match_normalised(b)
+    return found and _emit(b, "RMSNormalization", found)
+
+
+@rule("Reshape", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("GroupNormalization"))
+def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
+    """An InstanceNormalization of x reshaped to [N, groups, -1], reshaped back, is a group norm."""
+    norm = sole(normal, "InstanceNormalization")
+    fold = norm and made_by(norm.inputs[0], "Reshape")
+    if not norm or not fold:
+        return None
+    x = operand(fold, 0)
+    shape, grouped = b.shape(x), b.shape(normal)
+    if not shape or not grouped or len(shape) < 3 or len(grouped) < 3 or shape[0] != grouped[0]:
+        return None
+    channels, groups = shape[1], grouped[1]
+    if not isinstance(channels, int) or not isinstance(groups, int) or not groups or channels % groups:
+        return Decline("the groups are not whole channels")
+    arrays = [array for value in norm.inputs[1:] if (array := b.array(value)) is not None]
+    if shape != b.shape(b.output) or len(arrays) < 2 or not b.computes_fused(x):
+        return Decline("the shape is not restored, or the parameters are not constant floats")
+    scale, bias = (b.constant(np.repeat(array, channels // groups), b.dtype(x)) for array in arrays)
+    epsilon = attr(norm, "epsilon", 1e-5)
+    return b.fused("GroupNormalization", x, scale, bias, num_groups=groups, epsilon=epsilon)
+
+
+@rule("Add", "Div", "Mul", "Sub", exactness=_ROUNDING)
+def channel_constant_into_norm(b: Builder, *_: ir.Value) -> Outcome:
+    """A scale or shift by channel is part of the layer, RMS, instance or group norm before it."""
+    by_channel = ("GroupNormalization", "InstanceNormalization")
+    found = constant_last(b, b.node)
+    norm = found and sole(found[0], "LayerNormalization", "RMSNormalization", *by_channel)
+    if not found or not norm or found[0] is not norm.outputs[0] or norm in b.invalid:
+        return None
+    op, shape = op_of(norm), b.shape(found[0])
+    if op == "GroupNormalization" and scales_per_group(b, norm):
+        return Decline("this GroupNormalization has one scale for each group, not each channel")
+    axis = 1 if op in by_channel else -1
+    affine = channel_affine(b, *found, axis=axis)
+    if isinstance(affine, Decline):
+        return affine
+    if op == "RMSNormalization" and affine.shift is not None:
+        return Decline("RMSNormalization has no bias")
+    scale, bias = operand(norm, 1), optional(norm, 2)
+    if not shape or any(v and b.shape(v) != (shape[axis],) for v in (scale, bias)):
+        return Decline("the norm's parameters are not vectors over the channels")
+    parameters = compose(b, scale, bias, affine)
+    return parameters if isinstance(parameters, Decline) else b.like(norm, norm.inputs[0], *parameters)
+
+
+@rule("GroupNormalization", exactness=_ROUNDING)
+def align_group_norm_types(b: Builder, x: ir.Value, *parameters: ir.Value) -> Outcome:
+    """GroupNormalization's scale and bias take the input's float type."""
+    dtype = b.dtype(x)
+    if dtype is None or all(b.dtype(value) in (dtype, None) for value in parameters):
+        return None
+    if not all(map(b.is_float, (x, *parameters))):
+        return Decline("a type is not a float")
+    return b.like(b.node, x, *(b.Cast(value, to=dtype.value) for value in parameters))
+
+
+def _match_normalised(b: Builder) -> _Normalised | None:
+    product = as_product(b, b.output)
+    roots = [(value, 0.5) for value in product.divisors] + [(v, -0.5) for v in product.factors]
+    for root, power in roots:
+        node = made_by(root, "Sqrt", "Pow")
+        if node is None or power != (0.5 if node.op_type == "Sqrt" else b.scalar(node.inputs[1])):
+            continue
+        add = made_by(node.inputs[0], "Add")
+        for variance, constant in both_orders(operand(add, 0), operand(add, 1)) if add else ():
+            mean, epsilon = _kept_mean(b, variance), b.scalar(constant)
+            if mean is None or epsilon is None:
+                continue
+            for x in product.factors:
+                if as_polynomial(b, mean[0], x) == {2: 1} and b.shape(x) == b.shape(b.output):
+                    product.factors.remove(x)
+                    (product.divisors if power > 0 else product.factors).remove(root)
+                    return _Normalised(x, mean[1], epsilon, product)
+    return None
+
+
+def _kept_mean(b: Builder, value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
+    """What `value` is the mean of, and over which axes, if it keeps them."""
+    node = made_by(value, "ReduceMean")
+    if node is None or node in b.invalid or not attr(node, "keepdims", 1):
+        return None
+    axes = forms.reduced_axes(b, node)
+    return (operand(node, 0), axes) if axes else None
+
+
+def _uncentered(b: Builder, centered: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:
+    node = made_by(centered, "Sub")
+    if node is None or _kept_mean(b, operand(node, 1)) != (node.inputs[0], axes):
+        return None
+    return node.inputs[0]
+
+
+def _emit(b: Builder, composite: str, found: _Normalised) -> Outcome:
+    x, axes, epsilon, rest = found
+    shape = b.shape(x)
+    assert shape is not None
+    sizes = shape[axes[0] :]
+    if len(sizes) != len(axes) or not all(isinstance(size, int) and size for size in sizes):
+        return Decline("the axes are not the last ones, or are dynamic")
+    if not b.computes_fused(x):
+        return Decline("the fused operator does not take this type")
+    scales = [value for value in rest.factors if b.shape(value) == sizes]
+    if scales and rest.coefficient == 1:
+        rest.factors.remove(scale := scales[0])
+    else:
+        scale = b.constant(np.full(sizes, rest.coefficient), b.dtype(x))  # type: ignore[arg-type]
+    result = b.fused(composite, x, scale, axis=-len(axes), epsilon=float(epsilon))
+    for op, values in (("Mul", rest.factors), ("Div", rest.divisors)):
+        for value in values:
+            result = b.op(op, result, value)
+    return result

@@ -1,0 +1,161 @@
+"""Slice, Split and Concat."""
+
+from __future__ import annotations
+
+from itertools import accumulate, groupby
+
+import onnx_ir as ir
+
+from graphopt.ir import forms
+from graphopt.ir.facts import all_ints
+from graphopt.ir.forms import INT64_MAX, normalize_axis
+from graphopt.ir.nodes import attr, made_by, op_of, operand, present
+from graphopt.passes import spelling
+from graphopt.passes.builder import Builder
+from graphopt.passes.matching import sole
+from graphopt.passes.rule import Decline, Outcome, Phase, rule
+
+Cuts = dict[int, tuple[int, int, int]]
+_MOST_SIBLINGS = 256
+
+
+@rule("Slice")
+def slice_chain(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """Two Slices in a row are one, if they cut different axes or both count from the front."""
+    inner = sole(x, "Slice")
+    if inner is None or inner in b.invalid:
+        return None
+    first, second = _constant_cuts(b, inner), _constant_cuts(b, b.node)
+    if first is None or second is None or b.rank(x) is None:
+        return Decline("a bound or the rank is not known")
+    for axis in first.keys() & second.keys():
+        (start, end, step), (skip, take, stride) = first[axis], second[axis]
+        if min(start, end, step, skip, take, stride) < 0:
+            return Decline("a bound counts from the back of a dynamic axis")
+        merged = (start + skip * step, min(end, start + take * step), step * stride)
+        second[axis] = tuple(min(number, INT64_MAX) for number in merged)  # type: ignore[assignment]
+    return spelling.slice_(b, operand(inner, 0), first | second)
+
+
+def _constant_cuts(b: Builder, node: ir.Node) -> Cuts | None:
+    """Forward cuts of static axes come counted from the front."""
+    cuts, shape, result = forms.slice_cuts(b, node), b.shape(node.inputs[0]), {}
+    if not cuts or shape is None:
+        return None
+    for axis, cut in cuts.items():
+        if not isinstance(cut.start, int) or not isinstance(cut.end, int):
+            return None
+        result[axis] = cut.start, cut.end, cut.step
+        if isinstance(size := shape[axis], int) and cut.step > 0:
+            result[axis] = slice(cut.start, cut.end, cut.step).indices(size)
+    return result
+
+
+def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
+    """The axis, start and end of a Slice or Gather that takes one static run of a static axis."""
+    shape = b.shape(node.inputs[0])
+    if shape is None or node in b.invalid:
+        return None
+    if op_of(node) == "Gather":
+        axis, picks = attr(node, "axis", 0), b.ints(node.inputs[1])
+        if not -len(shape) <= axis < len(shape) or not isinstance(size := shape[axis], int):
+            return None
+        if not picks or b.rank(node.inputs[1]) != 1 or not -size <= picks[0] < size:
+            return None
+        run = tuple(range(picks[0], picks[0] + len(picks)))
+        start = picks[0] % size
+        fits = picks == run and start + len(run) <= size
+        return (axis % len(shape), start, start + len(run)) if fits else None
+    try:
+        cuts = _constant_cuts(b, node)
+    except forms.ShapeConflict:
+        return None
+    if cuts is None or len(cuts) != 1:
+        return None
+    ((axis, (start, end, step)),) = cuts.items()
+    return (axis, start, end) if isinstance(shape[axis], int) and step == 1 and start < end else None
+
+
+@rule("Gather", "Slice", phase=Phase.FINISH)
+def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """Slices or Gathers that share out one static axis between them are one Split."""
+    own, shape = static_range(b, b.node), b.shape(x)
+    if own is None or shape is None or b[x].data is not None or len(x.uses()) > _MOST_SIBLINGS:
+        return None
+    pieces = {
+        found[1:]: node.outputs[0]
+        for node in x.consumers()
+        if op_of(node) in ("Gather", "Slice") and node.inputs[0] is x and b.is_ahead(node)
+        if (found := static_range(b, node)) and found[0] == own[0]
+    }
+    runs = sorted(pieces)
+    if len(runs) < 2:
+        return None
+    if [start for start, _ in runs] != [0, *(end for _, end in runs[:-1])]:
+        return Decline("the pieces overlap or leave a gap")
+    if runs[-1][1] != shape[own[0]]:
+        return Decline("the pieces do not reach the end")
+    outputs = spelling.split(b, x, own[0], [end - start for start, end in runs])
+    return {pieces[run]: output for run, output in zip(runs, outputs)}
+
+
+@rule("Slice")
+def slice_of_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """A Slice that takes exactly one operand of a Concat is that operand."""
+    concat, spans, rank = made_by(x, "Concat"), forms.slice_spans(b, b.node), b.rank(x)
+    if concat is None or spans is None or not rank:
+        return None
+    axis = normalize_axis(attr(concat, "axis"), rank)
+    shapes = [shape for part in concat.inputs if (shape := b.shape(part)) is not None]
+    if spans.keys() != {axis} or len(shapes) < len(concat.inputs):
+        return None
+    sizes = [shape[axis] for shape in shapes]
+    for part, start, size in zip(concat.inputs, accumulate(sizes, initial=0), sizes):
+        if spans[axis] == (start, size, 1):
+            return part
+    return Decline("the Slice is not one whole operand")
+
+
+@rule("Split")
+def split_of_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """A Split of a Concat at its seams gives the operands back."""
+    concat = made_by(x, "Concat")
+    if concat is None or b.shape(x) is None:
+        return None
+    same = list(map(b.shape, concat.inputs)) == list(map(b.shape, b.node.outputs))
+    if same and _axis(b, concat) == _axis(b, b.node):
+        return concat.inputs
+    return Decline("the pieces are not the operands")
+
+
+@rule("Concat")
+def concat_of_split(b: Builder, *parts: ir.Value) -> Outcome:
+    """A Concat of all the pieces of a Split, in order, is the Split's input."""
+    split = made_by(parts[0], "Split")
+    if split is None or tuple(split.outputs) != parts:
+        return None
+    return split.inputs[0] if _axis(b, split) == _axis(b, b.node) else Decline("the axes differ")
+
+
+@rule("Concat")
+def flatten_concat(b: Builder, *parts: ir.Value) -> Outcome:
+    """A Concat absorbs Concats on its axis, drops empty operands, and joins adjacent constants."""
+    axis, flat = _axis(b, b.node), []
+    for part in parts:
+        inner, shape = sole(part, "Concat"), b.shape(part)
+        if inner and _axis(b, inner) == axis:
+            flat += present(inner)
+        elif shape is None or shape[axis] != 0:
+            flat.append(part)
+    joined = []
+    for small, group in groupby(flat, lambda part: b.ints(part) is not None):
+        run = list(group)
+        if small and 1 < len(run) < len(flat) and all_ints(b.shape(b.output)) is not None:
+            run = [b.Concat(*run, axis=axis)]
+        joined += run
+    return b.Concat(*joined, axis=axis) if joined and tuple(joined) != parts else None
+
+
+def _axis(b: Builder, node: ir.Node) -> int:
+    axis, rank = attr(node, "axis", 0), b.rank(node.outputs[0])
+    return axis + rank if axis < 0 and rank else axis
