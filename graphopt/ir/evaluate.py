@@ -46,7 +46,12 @@ def evaluate(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
 
 def _is_undefined(facts: Facts, cast: ir.Node) -> bool:
     dtype = facts.dtype(cast.outputs[0])
-    return facts.is_float(cast.inputs[0]) and dtype is not None and dtype.is_integer() and dtype.bitwidth >= 8
+    return (
+        facts.is_float(cast.inputs[0])
+        and dtype is not None
+        and dtype.is_integer()
+        and dtype.bitwidth >= 8
+    )
 
 
 def _by_runtimes(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:

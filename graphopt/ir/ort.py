@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 Session = Any
 
 
-def open_session(
-    model: Path | bytes, *, optimize: bool = False, providers: Sequence[str] | None = None
-) -> Session:
+def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
     """With `optimize` off, ONNX Runtime runs the nodes as they are, which makes it a reference."""
     import onnxruntime as ort
 
@@ -27,5 +24,10 @@ def open_session(
     if not isinstance(model, bytes):
         options.add_session_config_entry("session.load_model_format", "ONNX")
     return ort.InferenceSession(
-        source, options, providers=providers or ["CPUExecutionProvider"], enable_fallback=0
+        source, options, providers=["CPUExecutionProvider"], enable_fallback=0
     )
+
+
+def run_session(session: Session, feed: dict[str, Any], options: Any = None) -> dict[str, Any]:
+    results = session.run(None, feed, options)
+    return {output.name: result for output, result in zip(session.get_outputs(), results)}

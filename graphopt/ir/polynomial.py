@@ -208,7 +208,9 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
-def divide_term(term: tuple[Monomial, int], by: tuple[Monomial, int]) -> tuple[Monomial, int] | None:
+def divide_term(
+    term: tuple[Monomial, int], by: tuple[Monomial, int]
+) -> tuple[Monomial, int] | None:
     remaining = list(term[0])
     for atom in by[0]:
         if atom not in remaining:
@@ -231,5 +233,3 @@ def _term_range(monomial: Monomial, factor: int) -> tuple[float, float]:
         corners = [a and b and a * b for a in (least, most) for b in (atom.low, atom.high)]
         least, most = min(corners), max(corners)
     return least, most
-
-

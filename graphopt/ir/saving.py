@@ -108,7 +108,11 @@ class StagedModel:
             head = message.SerializeToString()
             if _is_large(tensor):
                 head += field_header(_RAW_DATA_FIELD, tensor.nbytes)
-                pieces += [field_header(_INITIALIZER_FIELD, len(head) + tensor.nbytes), head, tensor]
+                pieces += [
+                    field_header(_INITIALIZER_FIELD, len(head) + tensor.nbytes),
+                    head,
+                    tensor,
+                ]
             else:
                 pieces += [field_header(_INITIALIZER_FIELD, len(head)), head]
         proto.graph.ClearField("initializer")

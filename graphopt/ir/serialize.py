@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -21,6 +21,22 @@ _Kind = ir.AttributeType
 
 def to_proto(model: ir.Model, place_data: PlaceData | None = None) -> onnx.ModelProto:
     return _Serializer(place_data).model(model)
+
+
+def fragment_to_proto(
+    model: ir.Model, nodes: Sequence[ir.Node], weights: Sequence[ir.Value]
+) -> onnx.ModelProto:
+    """Some of a model's nodes and initializers as a model. The caller adds inputs and outputs."""
+    serializer, proto = _Serializer(None), onnx.ModelProto(ir_version=model.ir_version)
+    proto.graph.name = "fragment"
+    _opsets(proto, model.opset_imports)
+    for function in model.functions.values():
+        serializer.function(proto.functions.add(), function)
+    for value in weights:
+        serializer.initializer(proto.graph, value)
+    for node in nodes:
+        serializer.node(proto.graph.node.add(), node)
+    return proto
 
 
 def node_to_proto(node: ir.Node) -> onnx.NodeProto:
@@ -58,11 +74,8 @@ class _Serializer:
             _value_info(proto.input.add(), value)
         for value in graph.outputs:
             _value_info(proto.output.add(), value)
-        for name, value in graph.initializers.items():
-            if isinstance(value.const_value, SparseTensor):
-                self.sparse(proto.sparse_initializer.add(), value.const_value, name)
-            elif value.const_value is not None:
-                self.tensor(proto.initializer.add(), value.const_value, name)
+        for value in graph.initializers.values():
+            self.initializer(proto, value)
         for node in graph:
             self.node(proto.node.add(), node)
         for value in defined_values(graph):
@@ -71,6 +84,12 @@ class _Serializer:
             if value._metadata and (annotation := value.meta.get(ANNOTATION_KEY)):
                 entry = proto.quantization_annotation.add(tensor_name=value.name)
                 _entries(entry.quant_parameter_tensor_names, annotation)
+
+    def initializer(self, proto: onnx.GraphProto, value: ir.Value) -> None:
+        if isinstance(value.const_value, SparseTensor):
+            self.sparse(proto.sparse_initializer.add(), value.const_value, value.name)
+        elif value.const_value is not None:
+            self.tensor(proto.initializer.add(), value.const_value, value.name)
 
     def function(self, proto: onnx.FunctionProto, function: ir.Function) -> None:
         _texts(proto, name=function.name, domain=function.domain, overload=function.overload)

@@ -174,7 +174,10 @@ class DerivedTensor(_Deferred):
 
 
 def derive(
-    recipe: Callable[..., Array], sources: Sequence[Tensor], dtype: ir.DataType, shape: Sequence[int]
+    recipe: Callable[..., Array],
+    sources: Sequence[Tensor],
+    dtype: ir.DataType,
+    shape: Sequence[int],
 ) -> Tensor:
     """`recipe(*sources)`: computed now if it is small, else when it is saved or read."""
     tensor = DerivedTensor(recipe, sources, dtype, shape)

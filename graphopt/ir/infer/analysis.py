@@ -37,7 +37,7 @@ class Analysis(Facts):
         for value in model.graph.inputs:
             if value.is_initializer() and model.ir_version < 4:
                 continue  # Weights had to be listed as inputs then, and are constant.
-            self._record(value, Result(declared_dtype(value), _declared_shape(value)))
+            self._record(value, Result(declared_dtype(value), declared_shape(value)))
 
     def is_standard(self, node: ir.Node) -> bool:
         """Whether the node's meaning is known: a standard operator or one of our composites."""
@@ -166,7 +166,7 @@ def _agreed(a: Sequence[Dim | None] | None, b: Shape | None) -> tuple[Dim | None
     return tuple(x if x == y else None for x, y in zip(a, b))
 
 
-def _declared_shape(value: ir.Value) -> list[Dim | None] | None:
+def declared_shape(value: ir.Value) -> list[Dim | None] | None:
     if value.shape is None or not isinstance(value.type, ir.TensorType):
         return None
     return [_declared_size(size) for size in value.shape]

@@ -81,7 +81,9 @@ def where(facts: Facts, node: ir.Node) -> Result:
     shape = broadcast_shapes(facts, condition.shape, x.shape, y.shape)
     if x.data is None or y.data is None:
         return Result(x.dtype or y.dtype, shape)
-    data = _map(facts, node, shape, lambda c, a, b: a if c == 1 or a == b else b if c == 0 else None)
+    data = _map(
+        facts, node, shape, lambda c, a, b: a if c == 1 or a == b else b if c == 0 else None
+    )
     return Result(x.dtype, shape, data)
 
 

@@ -281,7 +281,12 @@ def slice_(facts: Facts, node: ir.Node) -> Result:
     for axis, cut in cuts.items():
         span = forms.span_of(cut, x.shape[axis])
         sizes[axis] = None if span is None else span.size
-        if array is not None and span and isinstance(span.start, int) and isinstance(span.size, int):
+        if (
+            array is not None
+            and span
+            and isinstance(span.start, int)
+            and isinstance(span.size, int)
+        ):
             array = array.take([span.start + span.step * i for i in range(span.size)], axis)
         else:
             array = None

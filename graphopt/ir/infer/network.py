@@ -58,7 +58,10 @@ def batch_norm(facts: Facts, node: ir.Node) -> list[Result]:
 
 @infers("LayerNormalization", "RMSNormalization")
 def layer_norm(facts: Facts, node: ir.Node) -> list[Result]:
-    x, stash = facts[node.inputs[0]], ir.DataType._value2member_map_.get(attr(node, "stash_type", 1))
+    x, stash = (
+        facts[node.inputs[0]],
+        ir.DataType._value2member_map_.get(attr(node, "stash_type", 1)),
+    )
     dtype = facts.dtype(node.inputs[1]) if node.op_type == "RMSNormalization" else x.dtype
     kept = None
     if x.shape is not None:
@@ -104,7 +107,11 @@ def _group_norm_fault(facts: Facts, node: ir.Node, shape: Shape | None) -> str |
 
 @infers(*REDUCTIONS)
 def reduction(facts: Facts, node: ir.Node) -> Result:
-    x, axes, keep = facts[node.inputs[0]], forms.reduced_axes(facts, node), attr(node, "keepdims", 1)
+    x, axes, keep = (
+        facts[node.inputs[0]],
+        forms.reduced_axes(facts, node),
+        attr(node, "keepdims", 1),
+    )
     if x.shape is None or axes is None:
         return Result(x.dtype, (None,) * len(x.shape) if keep and x.shape is not None else None)
     shape = _reduced(x.shape, axes, keep)
@@ -261,7 +268,9 @@ def resize(facts: Facts, node: ir.Node) -> Result:
     new: list[Dim | None] = [None] * len(axes)
     if inputs.sizes is not None:
         new = _fitted(node, old, list(facts[inputs.sizes].data or new))
-    elif inputs.coordinates != "tf_crop_and_resize" and (scales := forms.resize_scales(facts, node)):
+    elif inputs.coordinates != "tf_crop_and_resize" and (
+        scales := forms.resize_scales(facts, node)
+    ):
         new = list(map(_scaled, old, scales)) if len(scales) == len(old) else []
     if len(new) != len(axes):
         raise ShapeConflict("it needs one scale or size for each axis")

@@ -26,7 +26,10 @@ def infer_by_schema(facts: Facts, node: ir.Node, schema: onnx.defs.OpSchema) -> 
             return []
         sizes = None
         if shape is not None:
-            sizes = [s if isinstance(s, int) else symbols.setdefault(s, f"d{len(symbols)}") for s in shape]
+            sizes = [
+                s if isinstance(s, int) else symbols.setdefault(s, f"d{len(symbols)}")
+                for s in shape
+            ]
         types[name] = onnx.helper.make_tensor_type_proto(dtype, sizes)
         if tensor is not None and dtype != ir.DataType.STRING and tensor.nbytes <= SMALL_BYTES:
             constants[name] = onnx.numpy_helper.from_array(tensor.numpy(), name)
@@ -35,7 +38,9 @@ def infer_by_schema(facts: Facts, node: ir.Node, schema: onnx.defs.OpSchema) -> 
     proto.output[:] = [f"out{index}" for index in range(len(node.outputs))]
     opsets = [onnx.helper.make_opsetid("", facts.opset)]
     try:
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, constants, None, opsets)
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, constants, None, opsets
+        )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return []
     named = {name: size for size, name in symbols.items()}

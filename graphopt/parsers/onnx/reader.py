@@ -38,7 +38,9 @@ def read_proto(proto: onnx.ModelProto, source: WeightFile | None = None) -> ir.M
         ir_version=proto.ir_version,
         functions=[reader.function(function) for function in proto.functions],
         metadata_props=_entries(proto.metadata_props),
-        device_configurations=tuple(map(serde.deserialize_model_configuration, proto.configuration)),
+        device_configurations=tuple(
+            map(serde.deserialize_model_configuration, proto.configuration)
+        ),
         **{name: getattr(proto, name) for name in fields if proto.HasField(name)},
     )
     files = list(reader.tensors.weight_files.values())
@@ -209,7 +211,9 @@ def _define(local: Any, name: str, role: str) -> ir.Value:
 
 def _lookup(scope: Scope, name: str, role: str) -> ir.Value:
     if name not in scope:
-        raise GraphoptError(f"{role} {quote(name)} is not defined by any node, input or initializer")
+        raise GraphoptError(
+            f"{role} {quote(name)} is not defined by any node, input or initializer"
+        )
     return scope[name]
 
 

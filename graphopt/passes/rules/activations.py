@@ -101,7 +101,13 @@ def _match_gate(b: Builder, *functions: str) -> _Gated | None:
         function = _find(gate, x, functions, depth=3)
         outer = function and as_polynomial(b, gate, function.outputs[0])
         inner = function and as_polynomial(b, operand(function, 0), x)
-        if function and outer and inner and outer.keys() <= {0, 1} and b.shape(x) == b.shape(b.output):
+        if (
+            function
+            and outer
+            and inner
+            and outer.keys() <= {0, 1}
+            and b.shape(x) == b.shape(b.output)
+        ):
             slope, offset = (product.coefficient * outer.get(power, 0) for power in (1, 0))
             return _Gated(x, function, inner, slope, offset)
     return None
@@ -117,7 +123,9 @@ def _find(value: ir.Value, x: ir.Value, functions: tuple[str, ...], depth: int) 
 
 
 def _is_polynomial(found: Polynomial, ideal: Polynomial, dtype: ir.DataType | None) -> bool:
-    return all(is_about(found.get(n, 0), ideal.get(n, 0), dtype) for n in found.keys() | ideal.keys())
+    return all(
+        is_about(found.get(n, 0), ideal.get(n, 0), dtype) for n in found.keys() | ideal.keys()
+    )
 
 
 def _scaled(b: Builder, value: ir.Value, factor: float) -> ir.Value:

@@ -95,7 +95,9 @@ def constant_chain(b: Builder, *_: ir.Value) -> Outcome:
             return Decline("integer division rounds")
         if not additive:
             return b.Mul(x, b.Mul(c, d))
-        return b.op(first.op_type, x, b.op("Add" if first.op_type == op_of(b.node) else "Sub", c, d))
+        return b.op(
+            first.op_type, x, b.op("Add" if first.op_type == op_of(b.node) else "Sub", c, d)
+        )
     if max(b.tensor(value).nbytes for value in (c, d)) > 64 * FREE_BYTES:  # type: ignore[union-attr]
         return Decline("the constants are too large to examine")
     with np.errstate(all="ignore"):

@@ -27,7 +27,12 @@ class _Attention(NamedTuple):
     """Whether a row that is masked throughout gives zeros and not NaN."""
 
 
-@rule("MatMul", exactness=Exactness.ROUNDING, phase=Phase.FUSE, when=lambda b: b.options.target == "triton")
+@rule(
+    "MatMul",
+    exactness=Exactness.ROUNDING,
+    phase=Phase.FUSE,
+    when=lambda b: b.options.target == "triton",
+)
 def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
     """softmax(scale * Q @ Kᵀ + mask) @ V = Attention(Q, K, V, mask)"""
     found = _match(b, weights, value)
@@ -88,8 +93,10 @@ def _unfit(b: Builder, found: _Attention) -> Decline | None:
         return Decline("the fused operator does not take this type")
     mask = () if found.mask is None else b.shape(found.mask)
     # The product with V holds the mask's last size to the number of keys, or to 1.
-    if mask is None or len(mask) > 4 or any(
-        size not in (1, own) for size, own in zip(mask[-2::-1], query[2::-1])
+    if (
+        mask is None
+        or len(mask) > 4
+        or any(size not in (1, own) for size, own in zip(mask[-2::-1], query[2::-1]))
     ):
         return Decline("the mask may enlarge the scores")
     return None

@@ -40,7 +40,12 @@ def cast_chain(b: Builder, x: ir.Value) -> Outcome:
         return Decline("a type is not an ordinary number")
     if not _holds(middle, source):
         return Decline("the first Cast loses information")
-    if source in INTEGERS and middle in FLOATS and target in INTEGERS and not _holds(target, source):
+    if (
+        source in INTEGERS
+        and middle in FLOATS
+        and target in INTEGERS
+        and not _holds(target, source)
+    ):
         return Decline("integers wrap around where floats do not")
     return b.like(b.node, inner.inputs[0])
 

@@ -59,7 +59,9 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     tensors = evaluate(b, node)
     if tensors is None:
         return Decline("the result is undefined, or runtimes disagree on it")
-    kept = {value: tensor for value, tensor in zip(node.outputs, tensors) if tensor and value in used}
+    kept = {
+        value: tensor for value, tensor in zip(node.outputs, tensors) if tensor and value in used
+    }
     if sum(map(stored_bytes, kept.values())) > room:
         return Decline("the result is larger than what it replaces")
     return {value: b.weight(tensor, value.name) for value, tensor in kept.items()}

@@ -42,7 +42,11 @@ def transpose_into_gemm(b: Builder, *inputs: ir.Value | None) -> Outcome:
         return Decline("the operands are not float matrices")
     if op_of(b.node) == "Gemm":
         return b.like(b.node, *operands, **flags)
-    return b.Gemm(*operands, **flags) if b.opset >= 11 else Decline("Gemm needs a bias before opset 11")
+    return (
+        b.Gemm(*operands, **flags)
+        if b.opset >= 11
+        else Decline("Gemm needs a bias before opset 11")
+    )
 
 
 @rule("Reshape", exactness=Exactness.ROUNDING)

@@ -59,13 +59,21 @@ def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
     (product, bias), affine = shifted, channel_affine(b, *scaled, axis=-1)
     if isinstance(affine, Decline):
         return affine
-    if not b.may_alter(bias) or b.shape(bias) != (len(affine.scale),) or not keeps_shape(b, product, bias):  # type: ignore[arg-type]
+    if (
+        not b.may_alter(bias)
+        or b.shape(bias) != (len(affine.scale),)
+        or not keeps_shape(b, product, bias)
+    ):  # type: ignore[arg-type]
         return Decline("the bias is shared, or is not a vector over the columns")
     result = _absorb(b, matmul, affine)
     if isinstance(result, Decline):
         return result
     new_bias = np.asarray(b.array(bias), np.float64) * affine.scale
-    return b.Add(result, b.constant(new_bias, b.dtype(bias))) if _fits(new_bias, b.dtype(bias)) else _OVERFLOWS
+    return (
+        b.Add(result, b.constant(new_bias, b.dtype(bias)))
+        if _fits(new_bias, b.dtype(bias))
+        else _OVERFLOWS
+    )
 
 
 @rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)

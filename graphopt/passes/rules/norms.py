@@ -34,7 +34,13 @@ class _Normalised(NamedTuple):
     rest: Product
 
 
-@rule("Div", "Mul", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("LayerNormalization"))
+@rule(
+    "Div",
+    "Mul",
+    exactness=_ROUNDING,
+    phase=Phase.FUSE,
+    when=lambda b: b.can_fuse("LayerNormalization"),
+)
 def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
     """(x - mean(x)) / sqrt(var(x) + ε), over the last axes, is LayerNormalization(x)."""
     found = _match_normalised(b)
@@ -42,14 +48,25 @@ def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
     return _emit(b, "LayerNormalization", found._replace(x=x)) if found and x else None
 
 
-@rule("Div", "Mul", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("RMSNormalization"))
+@rule(
+    "Div",
+    "Mul",
+    exactness=_ROUNDING,
+    phase=Phase.FUSE,
+    when=lambda b: b.can_fuse("RMSNormalization"),
+)
 def fuse_rms_norm(b: Builder, *_: ir.Value) -> Outcome:
     """x / sqrt(mean(x²) + ε), over the last axes, is RMSNormalization(x)."""
     found = _match_normalised(b)
     return found and _emit(b, "RMSNormalization", found)
 
 
-@rule("Reshape", exactness=_ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse("GroupNormalization"))
+@rule(
+    "Reshape",
+    exactness=_ROUNDING,
+    phase=Phase.FUSE,
+    when=lambda b: b.can_fuse("GroupNormalization"),
+)
 def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
     """An InstanceNormalization of x reshaped to [N, groups, -1], reshaped back, is a group norm."""
     norm = sole(normal, "InstanceNormalization")
@@ -61,7 +78,12 @@ def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
     if not shape or not grouped or len(shape) < 3 or len(grouped) < 3 or shape[0] != grouped[0]:
         return None
     channels, groups = shape[1], grouped[1]
-    if not isinstance(channels, int) or not isinstance(groups, int) or not groups or channels % groups:
+    if (
+        not isinstance(channels, int)
+        or not isinstance(groups, int)
+        or not groups
+        or channels % groups
+    ):
         return Decline("the groups are not whole channels")
     arrays = [array for value in norm.inputs[1:] if (array := b.array(value)) is not None]
     if shape != b.shape(b.output) or len(arrays) < 2 or not b.computes_fused(x):
@@ -92,7 +114,9 @@ def channel_constant_into_norm(b: Builder, *_: ir.Value) -> Outcome:
     if not shape or any(v and b.shape(v) != (shape[axis],) for v in (scale, bias)):
         return Decline("the norm's parameters are not vectors over the channels")
     parameters = compose(b, scale, bias, affine)
-    return parameters if isinstance(parameters, Decline) else b.like(norm, norm.inputs[0], *parameters)
+    return (
+        parameters if isinstance(parameters, Decline) else b.like(norm, norm.inputs[0], *parameters)
+    )
 
 
 @rule("GroupNormalization", exactness=_ROUNDING)

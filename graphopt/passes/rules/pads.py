@@ -52,7 +52,9 @@ def pad_into_average_pool(b: Builder, x: ir.Value) -> Outcome:
         return pads
     if any(attr(node, "pads", ())) and not attr(node, "count_include_pad", 0):
         return Decline("the pool leaves its own padding out of the average")
-    if attr(node, "ceil_mode", 0) or any(p >= k for p, k in zip(pads, attr(node, "kernel_shape") * 2)):
+    if attr(node, "ceil_mode", 0) or any(
+        p >= k for p, k in zip(pads, attr(node, "kernel_shape") * 2)
+    ):
         return Decline("a window could lie wholly in the padding")
     return b.like(node, pad.inputs[0], pads=pads, auto_pad=None, count_include_pad=1)
 

@@ -81,4 +81,8 @@ def expand_chain(b: Builder, x: ir.Value, target: ir.Value) -> Outcome:
         return None
     static = b.static_shape(b.output)
     result = b.Expand(inner.inputs[0], target if static is None else b.constant(static))
-    return result if b.shape(result) == shape else Decline("the second target does not cover the first")
+    return (
+        result
+        if b.shape(result) == shape
+        else Decline("the second target does not cover the first")
+    )

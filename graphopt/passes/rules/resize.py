@@ -58,7 +58,10 @@ def resize_by_scales(b: Builder, x: ir.Value, *rest: ir.Value | None) -> Outcome
     scales = [divide_exactly(size, shape[axis]) for size, axis in zip(sizes, axes)]
     if not all(isinstance(scale, int) and scale > 0 for scale in scales):
         return Decline("a size is no whole multiple of the input's")
-    if inputs.coordinates == _CROP or attr(b.node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+    if (
+        inputs.coordinates == _CROP
+        or attr(b.node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
         return Decline("sizes and scales mean different things in this mode")
     return b.like(b.node, x, rest[0], b.constant(scales, ir.DataType.FLOAT))
 

@@ -18,7 +18,11 @@ def split_to_tensors(b: Builder, x: ir.Value, split: ir.Value | None = None) -> 
     """A SplitToSequence into a known number of pieces is a Split."""
     shape, given = b.shape(x), (1,) if split is None else b.ints(split)
     readers = {op_of(node) for node in b.output.consumers()}
-    if b.output.is_graph_output() or not readers <= {"SequenceAt", "SequenceLength", "ConcatFromSequence"}:
+    if b.output.is_graph_output() or not readers <= {
+        "SequenceAt",
+        "SequenceLength",
+        "ConcatFromSequence",
+    }:
         return Decline("the sequence itself is needed")
     axis = attr(b.node, "axis", 0)
     if not shape or not given or not -len(shape) <= axis < len(shape):
@@ -30,7 +34,9 @@ def split_to_tensors(b: Builder, x: ir.Value, split: ir.Value | None = None) -> 
             return Decline("the number of pieces is not known, or is too large")
         sizes = [min(each, length - start) for start in range(0, length, each)]
     if split is None and not attr(b.node, "keepdims", 1):
-        return b.SequenceConstruct(*(b.Gather(x, b.constant(i), axis=axis) for i in range(len(sizes))))
+        return b.SequenceConstruct(
+            *(b.Gather(x, b.constant(i), axis=axis) for i in range(len(sizes)))
+        )
     return b.SequenceConstruct(*spelling.split(b, x, axis, sizes))
 
 

@@ -27,7 +27,9 @@ def read_sizes_directly(b: Builder, *inputs: ir.Value | None) -> Outcome:
     shape = b.shape(source)
     if source is None or shape is None:
         return None
-    if op_of(b.node) == "Shape" and (not source.is_graph_input() or operand(b.node, 0).is_graph_input()):
+    if op_of(b.node) == "Shape" and (
+        not source.is_graph_input() or operand(b.node, 0).is_graph_input()
+    ):
         return None
     if sizes == shape:
         return b.Shape(source)

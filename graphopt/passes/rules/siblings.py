@@ -45,7 +45,9 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     )
     result = b.MatMul(x, b.weight(joined, operand(b.node, 1).name))
     if biases:  # Adding -0 changes nothing, not even the sign of a zero.
-        pieces = [np.full(n, -0.0) if p.bias is None else p.bias.numpy() for p, n in zip(parts, widths)]
+        pieces = [
+            np.full(n, -0.0) if p.bias is None else p.bias.numpy() for p, n in zip(parts, widths)
+        ]
         result = b.Add(result, b.constant(np.concatenate(pieces, dtype=np.float64), dtype))
     outputs = spelling.split(b, result, rank - 1, widths)
     return {part.result: output for part, output in zip(parts, outputs)}

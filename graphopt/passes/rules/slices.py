@@ -73,7 +73,9 @@ def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
     if cuts is None or len(cuts) != 1:
         return None
     ((axis, (start, end, step)),) = cuts.items()
-    return (axis, start, end) if isinstance(shape[axis], int) and step == 1 and start < end else None
+    return (
+        (axis, start, end) if isinstance(shape[axis], int) and step == 1 and start < end else None
+    )
 
 
 @rule("Gather", "Slice", phase=Phase.FINISH)

@@ -1,0 +1,150 @@
+"""Seeded inputs that suit the way the graph uses them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.accuracy.sizes import Sizes, candidates
+from graphopt.errors import UnsupportedError, quote
+from graphopt.ir.dims import Shape
+from graphopt.ir.facts import RESHAPES, Facts
+from graphopt.ir.infer import analyze
+from graphopt.ir.nodes import attr, op_of
+from graphopt.ir.polynomial import evaluate
+from graphopt.ir.weights import Array
+
+Feed = dict[str, Any]
+_MOST_ELEMENTS = 1 << 28
+_PASS_THROUGH = frozenset(
+    {*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
+)
+_MOST_FOLLOWED = 256
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    dtype: ir.DataType
+    shape: Shape
+    is_sequence: bool
+    tables: Shape
+    """The sizes of the axes that its elements index."""
+    needs_positive: bool
+
+
+class InputPlan:
+    """Keeps nothing of the model, which may be rewritten while feeds are being made."""
+
+    def __init__(self, model: ir.Model) -> None:
+        facts = analyze(model)
+        self._equalities = facts.equalities
+        required = [value for value in model.graph.inputs if not value.is_initializer()]
+        self._inputs = [_describe(facts, value) for value in required]
+
+    def attempts(self, run: int) -> Iterator[Feed]:
+        """Feeds for run 0 or 1, to be tried until the model accepts one."""
+        shapes = [described.shape for described in self._inputs]
+        has_integers = any(described.dtype.is_integer() for described in self._inputs)
+        for constant in (None, 1, 0) if has_integers else (None,):
+            for sizes in candidates(shapes, self._equalities, run):
+                counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
+                if sum(counts) <= _MOST_ELEMENTS:
+                    rng = np.random.default_rng(run)
+                    yield {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
+
+    def _generate(
+        self, described: _Input, sizes: Sizes, rng: np.random.Generator, constant: int | None
+    ) -> Array | list[Array]:
+        shape = tuple(evaluate(size, sizes) for size in described.shape)
+
+        def one() -> Array:
+            if described.dtype == ir.DataType.STRING:
+                return np.array(rng.choice(["a", "graph", "Of Words"], shape), object)
+            if constant is not None and described.dtype.is_integer():
+                return np.full(shape, constant, described.dtype.numpy())
+            return np.asarray(self._values(described, shape, sizes, rng), described.dtype.numpy())
+
+        return [one(), one()] if described.is_sequence else one()
+
+    def _values(
+        self, described: _Input, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator
+    ) -> Any:
+        dtype, name = described.dtype, described.name.lower()
+        if "mask" in name and shape and not described.tables:
+            mask = np.ones(shape)
+            mask[1:, ..., (shape[-1] + 1) // 2 :] = 0 if len(shape) > 1 else 1
+            return mask
+        if dtype == ir.DataType.BOOL:
+            return rng.random(shape) < 0.5
+        if not dtype.is_integer():
+            # A lone number is a rate, a scale or a temperature more often than it is data.
+            is_setting = len(shape) <= 1 and re.search(r"scale|speed|temperature|rate|sigma", name)
+            if described.needs_positive or is_setting:
+                return rng.uniform(0.5, 1.0, shape)
+            return rng.standard_normal(shape)
+        limits = [evaluate(t, sizes) for t in described.tables if _is_bound(t, sizes)]
+        if limits:
+            return rng.integers(0, min(max(min(limits), 1), int(dtype.max)), shape)
+        lengths = [evaluate(size, sizes) for other in self._inputs for size in other.shape[1:]]
+        if re.search(r"len(gth)?s?($|_)", name) and lengths:
+            dynamic = [size for size in sizes.values() if size in lengths]
+            return np.full(shape, min(dynamic or lengths))
+        if dtype.bitwidth == 8:
+            return rng.integers(int(dtype.min), int(dtype.max) + 1, shape)
+        return rng.integers(1, 5, shape)
+
+
+def _is_bound(size: Any, sizes: Sizes) -> bool:
+    return isinstance(size, int) or size.symbols <= sizes.keys()
+
+
+def _describe(facts: Facts, value: ir.Value) -> _Input:
+    kind, name = value.type, value.name or ""
+    while isinstance(kind, ir.OptionalType):
+        kind = kind.elem_type
+    is_sequence = isinstance(kind, ir.SequenceType)
+    element = kind.elem_type if kind is not None and is_sequence else kind
+    if not isinstance(element, ir.TensorType) or not element.dtype:
+        raise UnsupportedError(f"no values can be made up for the type of input {quote(name)}")
+    shape = facts.shape(value)
+    if shape is None:
+        declared = (None, None) if value.shape is None else value.shape
+        shape = tuple(
+            size if isinstance(size, int) and size >= 0 else facts.unnamed_size(value, axis)
+            for axis, size in enumerate(declared)
+        )
+    tables, needs_positive = [], False
+    for node, index in _readers(value):
+        op, table = op_of(node), facts.shape(node.inputs[0])
+        needs_positive |= op in ("Log", "Sqrt") or (op, index) in (
+            ("Pow", 0),
+            ("BatchNormalization", 4),
+        )
+        if index == 1 and table and node not in facts.invalid:
+            if op in ("Gather", "GatherElements", "ScatterElements"):
+                tables.append(table[attr(node, "axis", 0) % len(table)])
+            elif op in ("GatherND", "ScatterND"):
+                depth = (facts.shape(node.inputs[1]) or (0,))[-1]
+                tables += table[attr(node, "batch_dims", 0) :][
+                    : depth if isinstance(depth, int) else 1
+                ]
+    return _Input(name, element.dtype, shape, is_sequence, tuple(tables), needs_positive)
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """The nodes that see this value's elements, however they were moved about on the way."""
+    pending, seen = [value], {value}
+    while pending and len(seen) < _MOST_FOLLOWED:
+        for node, index in pending.pop().uses():
+            yield node, index
+            op = op_of(node)
+            if op == "Concat" or (index == 0 and (op in _PASS_THROUGH or op == "Gather")):
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)

@@ -1,0 +1,82 @@
+"""Chooses values for a model's dynamic sizes that the graph is likely to accept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from graphopt.ir.dims import Shape, ShapeConflict
+from graphopt.ir.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
+
+Sizes = dict[Atom, int]
+# For each of the two runs: the batch, and lengths to try in turn. Small comes first, as it is
+# quick; round numbers follow, for networks that halve their input many times.
+_RUNS = ((2, (7, 16, 32, 64, 256, 1024, 16000)), (1, (12, 32, 64, 96, 224, 2048, 8000)))
+_MOST_EQUALITIES = 64
+_MOST_SYMBOLS = 12
+_LARGEST_STEP = 32
+
+
+def candidates(
+    shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int
+) -> Iterator[Sizes]:
+    """Assignments for run 0 or run 1, the most revealing first: different sizes where possible."""
+    places: dict[Atom, int] = {}
+    for shape in shapes:
+        for axis, size in enumerate(shape):
+            if atom := atom_of(size):
+                places.setdefault(atom, axis)
+    usable = [pair for pair in equalities if symbols_of(*pair) <= places.keys()]
+    usable = sorted(usable, key=lambda pair: (len(str(pair)), str(pair)))[:_MOST_EQUALITIES]
+    batch, lengths = _RUNS[run]
+    seen: list[Sizes] = []
+    for length in lengths:
+        step = 2 if length < 16 else min(length // 2, _LARGEST_STEP)
+        others = [atom for atom, axis in places.items() if axis]
+        distinct = {atom: length + step * (index % 4) for index, atom in enumerate(others)}
+        by_axis = dict.fromkeys(others, length)
+        for chosen in (distinct, by_axis):
+            sizes = _repaired({atom: chosen.get(atom, batch) for atom in places}, usable)
+            if sizes not in seen:
+                seen.append(sizes)
+                yield sizes
+        if not others and (sizes := dict.fromkeys(places, length)) not in seen:
+            yield sizes  # The first axis may be a length after all.
+    yield dict.fromkeys(places, 1)
+
+
+def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
+    """Change one size at a time, for as long as that satisfies more of the graph's equalities."""
+    broken = _broken(sizes, equalities)
+    while broken:
+        trials = [
+            sizes | {atom: value}
+            for pair in broken[:4]
+            for atom in sorted(symbols_of(*pair))[:_MOST_SYMBOLS]
+            for value in _suggestions(sizes, atom, pair)
+        ]
+        best = min(trials, key=lambda trial: len(_broken(trial, equalities)), default=sizes)
+        if len(left := _broken(best, equalities)) >= len(broken):
+            break
+        sizes, broken = best, left
+    return sizes
+
+
+def _suggestions(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> list[int]:
+    """The value that closes the gap if it is linear in `atom`, and rounder values nearby."""
+    current = sizes[atom]
+    values = [-(-current // unit) * unit for unit in (2, 8, 32)]
+    here, there = (_gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))
+    if here is not None and there is not None and here != there:
+        values.insert(0, current - here // (there - here))
+    return [value for value in values if 0 < value <= 64 * current and value != current]
+
+
+def _gap(sizes: Sizes, pair: tuple[Dim, Dim]) -> int | None:
+    try:
+        return evaluate(pair[0], sizes) - evaluate(pair[1], sizes)
+    except ShapeConflict:
+        return None
+
+
+def _broken(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
+    return [pair for pair in equalities if _gap(sizes, pair) != 0]

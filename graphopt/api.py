@@ -1,0 +1,124 @@
+"""The functions that `graphopt` exports."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.accuracy.compare import CheckResult
+from graphopt.accuracy.reference import Reference
+from graphopt.accuracy.verified import optimize_verified
+from graphopt.errors import about
+from graphopt.files import PathLike
+from graphopt.ir import saving
+from graphopt.ir.serialize import to_proto
+from graphopt.parsers.source import ModelLike, Source
+from graphopt.passes.options import Options
+from graphopt.runtime.bundle import is_bundle, opened_bundle
+from graphopt.runtime.program import Program, make_program
+
+__all__ = ["CheckResult", "Program", "check", "compile", "load", "optimize", "save"]
+Backend = Literal["auto", "triton", "onnxruntime"]
+_log = logging.getLogger("graphopt")
+
+
+def load(path: PathLike) -> ir.Model:
+    """Read a model. Its weights stay in their file until something needs their values."""
+    return Source(Path(path)).load()
+
+
+def save(model: ir.Model | onnx.ModelProto, path: PathLike) -> None:
+    """Write a model atomically. Weights go to `PATH.data` if they came that way or pass 2 GB."""
+    saving.save(model if isinstance(model, ir.Model) else Source(model).load(), path)
+
+
+@overload
+def optimize(
+    model: onnx.ModelProto,
+    *,
+    check: bool = ...,
+    feed: Mapping[str, Any] | None = ...,
+    fast_math: bool = ...,
+    skip: Iterable[str] = ...,
+) -> onnx.ModelProto: ...
+
+
+@overload
+def optimize(
+    model: ir.Model | PathLike,
+    *,
+    check: bool = ...,
+    feed: Mapping[str, Any] | None = ...,
+    fast_math: bool = ...,
+    skip: Iterable[str] = ...,
+) -> ir.Model: ...
+
+
+def optimize(
+    model: ModelLike,
+    *,
+    check: bool = True,
+    feed: Mapping[str, Any] | None = None,
+    fast_math: bool = False,
+    skip: Iterable[str] = (),
+) -> ir.Model | onnx.ModelProto:
+    """A simpler model with the same results. The argument is left as it is.
+
+    With `check`, both models run in ONNX Runtime on `feed` or on made-up inputs. A rewrite that
+    changes the results is left out; if the original cannot run, a warning is logged.
+    """
+    source = Source(model)
+    options = Options(
+        fast_math=fast_math, skip=frozenset([skip] if isinstance(skip, str) else skip)
+    )
+    with about(source.path):
+        result = optimize_verified(
+            source.load, options, check=check, feed=feed and dict(feed), file=source.binary_file
+        )
+    if result.unchecked:
+        _log.warning("the result is unchecked: %s", result.unchecked)
+    return to_proto(result.model) if isinstance(model, onnx.ModelProto) else result.model
+
+
+def compile(model: ModelLike, *, backend: Backend = "auto", fallback: bool = True) -> Program:
+    """Optimize a model, or open a `.gopt` bundle, and make it ready to run.
+
+    "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs
+    the kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
+    UnsupportedError if `fallback` is off.
+    """
+    source = Source(model)
+    with about(source.path):
+        if source.path is not None and is_bundle(source.path):
+            with opened_bundle(source.path) as stored:
+                return make_program(stored, backend, fallback=fallback)
+        return make_program(source.load(), backend, fallback=fallback)
+
+
+def check(
+    a: ModelLike,
+    b: ModelLike | None = None,
+    *,
+    backend: Backend | None = None,
+    feed: Mapping[str, Any] | None = None,
+) -> CheckResult:
+    """Compare `b` with `a`, which runs in ONNX Runtime, on `feed` or on made-up inputs.
+
+    Without `b`, `a` is compared with its optimized self. With `backend`, `b` is compiled for it.
+    """
+    source = Source(a)
+    with about(source.path):
+        reference = Reference(source.load(), source.binary_file, feed and dict(feed))
+        reference.cases()
+    other = a if b is None else b
+    if backend is not None:
+        return reference.check_runner(compile(other, backend=backend).run)
+    if b is None:
+        other = optimize(source.load(), check=False)
+    candidate = Source(other)
+    return reference.check_model(candidate.load(), candidate.binary_file)

@@ -1,0 +1,143 @@
+"""Each command calls the library, and puts the outcome into words and into JSON."""
+
+from __future__ import annotations
+
+import textwrap
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphopt import api
+from graphopt.accuracy.compare import CheckResult
+from graphopt.accuracy.verified import count_operators, optimize_verified
+from graphopt.cli.display import size, table
+from graphopt.errors import GraphoptError, about, printable
+from graphopt.ir.saving import weight_bytes
+from graphopt.parsers.source import Source
+from graphopt.passes.catalog import catalog, reference_page
+from graphopt.passes.options import Options
+from graphopt.runtime.feeds import read_feed, write_arrays
+
+
+class Report(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    ok: bool = True
+
+
+def optimize(arguments: Namespace) -> Report:
+    source = Source(arguments.model)
+    options = Options(fast_math=arguments.fast_math, skip=frozenset(arguments.skip))
+    feed = _feed(arguments)
+    _require_distinct(arguments.output, arguments.feed)
+    with about(source.path):
+        result = optimize_verified(
+            source.load,
+            options,
+            check=not arguments.no_check,
+            feed=feed,
+            file=source.binary_file,
+            output=arguments.output,
+        )
+    before, after = result.before, count_operators(result.model)
+    operators = sorted(before | after, key=lambda op: (after[op] - before[op], op))
+    rows = [
+        ("Operator", "Before", "After"),
+        *((op, before[op], after[op]) for op in operators),
+        ("All nodes", before.total(), after.total()),
+        ("Weights", size(result.bytes_before), size(weight_bytes(result.model))),
+    ]
+    unchecked = result.unchecked or "--no-check was given"
+    verdict = f"Checked: {result.check}." if result.check else f"UNCHECKED: {unchecked}"
+    data = {
+        "output": str(arguments.output),
+        "checked": result.check is not None,
+        **({"check": _check_data(result.check)} if result.check else {"unchecked": unchecked}),
+        "nodes": {"before": before.total(), "after": after.total()},
+        "operators": {op: {"before": before[op], "after": after[op]} for op in operators},
+        "rules": dict(result.trace.counts()),
+        "left_out": [{"rule": step.rule, "node": step.node} for step in result.left_out],
+    }
+    return Report(f"{table(rows)}\n\n{verdict}\n{_wrote(arguments.output)}", data)
+
+
+def check(arguments: Namespace) -> Report:
+    feed = _feed(arguments)
+    result = api.check(arguments.model, arguments.other, backend=arguments.backend, feed=feed)
+    lines = [f"{'ok' if output.ok else 'DIFFERS':8}{output}" for output in result.outputs]
+    verdict = f"Checked: {result}." if result.ok else "The results differ."
+    return Report("\n".join([*lines, verdict]), _check_data(result), result.ok)
+
+
+def compile_(arguments: Namespace) -> Report:
+    from graphopt.runtime.building import build_bundle
+
+    output = arguments.output or Path(arguments.model.name).with_suffix(".gopt")
+    _require_distinct(output, arguments.model)
+    with about(arguments.model):
+        built = build_bundle(api.load(arguments.model), arguments.arch, output, arguments.dump)
+    blocks = []
+    for arch, target in built.items():
+        rows = [(arch, "Launches", "VGPRs", "Spilled", "LDS bytes", "Matrix", "128-bit")]
+        for name, kernel in target["kernels"].items():
+            counts = (kernel[key] for key in ("launches", "vgprs", "spilled_vgprs", "lds_bytes"))
+            flags = ("yes" if kernel[key] else "-" for key in ("matrix_instructions", "wide_loads"))
+            rows.append((name, *counts, *flags))  # type: ignore[arg-type]
+        totals = f"{target['launches']} launches of {len(target['kernels'])} kernels"
+        blocks.append(f"{table(rows)}\n{totals}\n")
+    return Report("\n".join([*blocks, _wrote(output)]), {"output": str(output), "targets": built})
+
+
+def run(arguments: Namespace) -> Report:
+    _require_distinct(arguments.output, arguments.model, arguments.feed)
+    feed = read_feed(arguments.feed)
+    program = api.compile(arguments.model, backend=arguments.backend)
+    with about(arguments.model):
+        results = program.run(feed)
+        write_arrays(arguments.output, results)
+    outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
+    rows = [(name, found["dtype"], found["shape"]) for name, found in outputs.items()]
+    data = {"output": str(arguments.output), "backend": program.backend, "device": program.device}
+    data |= {"fallbacks": program.fallbacks, "outputs": outputs}
+    where = f"Ran on {program.backend} ({program.device})."
+    return Report(f"{table(rows)}\n{where}\n{_wrote(arguments.output)}", data)
+
+
+def rules(arguments: Namespace) -> Report:
+    entries = catalog()
+    indent = {"initial_indent": "    ", "subsequent_indent": "    "}
+    text = "\n".join(
+        f"{entry.name} ({entry.exactness})\n{textwrap.fill(entry.law, 100, **indent)}"  # type: ignore[arg-type]
+        for entry in entries
+    )
+    data = {"rules": [entry._asdict() for entry in entries]}
+    return Report(reference_page().rstrip() if arguments.markdown else text, data)
+
+
+def _feed(arguments: Namespace) -> dict[str, Any] | None:
+    return None if arguments.feed is None else read_feed(arguments.feed)
+
+
+def _check_data(result: CheckResult) -> dict[str, Any]:
+    return {"ok": result.ok, **asdict(result)}
+
+
+def _wrote(path: Path) -> str:
+    return f"Wrote {printable(str(path))}"
+
+
+def _require_distinct(output: Path, *inputs: Path | None) -> None:
+    for path in inputs:
+        if path is not None and path.exists() and output.exists() and path.samefile(output):
+            raise GraphoptError(f"{printable(str(path))}: the output would overwrite this input")
+
+
+COMMANDS: dict[str, Callable[[Namespace], Report]] = {
+    "optimize": optimize,
+    "check": check,
+    "compile": compile_,
+    "run": run,
+    "rules": rules,
+}

@@ -1,0 +1,1 @@
+"""Operators -> loop IR -> fusion -> tiling -> Triton source and a launch plan."""

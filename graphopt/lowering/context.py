@@ -1,0 +1,129 @@
+"""What an operator's lowering works with: its operands, and ways to define new tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from graphopt.ir.dims import Shape, minimum
+from graphopt.ir.facts import Facts
+from graphopt.ir.nodes import attr, describe
+from graphopt.ir.polynomial import Dim, product
+from graphopt.lowering.indexing import Index, Var, extents, flatten, indices, unflatten, variables
+from graphopt.lowering.loop_ir import Loop, Scalar, Tensor
+from graphopt.lowering.plan import Guard
+
+T = TypeVar("T")
+Element = Callable[[Index], Scalar]
+Lowering = Callable[..., "Tensor | Sequence[Tensor]"]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+class NoLowering(Exception):
+    """This node cannot become a kernel; the message says why."""
+
+
+def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
+    """Register `function(context, *operands)`, which says what each output element is."""
+
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+class Context:
+    """Collects the tensors and guards of one node."""
+
+    def __init__(self, facts: Facts, node: ir.Node, first_id: int) -> None:
+        self.facts, self.node, self._first_id = facts, node, first_id
+        self.tensors: list[Tensor] = []
+        self.guards: list[Guard] = []
+
+    @property
+    def shape(self) -> Shape:
+        """Of the node's first output."""
+        return known(self.facts.shape(self.node.outputs[0]), "the output's rank")
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return known(self.facts.dtype(self.node.outputs[0]), "the output's type")
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return attr(self.node, name, default)
+
+    def define(self, axes: Sequence[Var], body: Scalar) -> Tensor:
+        number = self._first_id + len(self.tensors)
+        tensor = Tensor(number, body.dtype, extents(axes), describe(self.node), tuple(axes), body)
+        self.tensors.append(tensor)
+        return tensor
+
+    def pointwise(self, element: Element, shape: Shape | None = None) -> Tensor:
+        axes = variables("i", self.shape if shape is None else shape)
+        return self.define(axes, element(indices(axes)))
+
+    def reduce(self, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
+        """Combine `element` over `axes` of `shape`. They are kept, with size 1."""
+        kept = variables("i", [1 if axis in axes else size for axis, size in enumerate(shape)])
+        over = {axis: Var(f"r{axis}", shape[axis]) for axis in sorted(axes) if shape[axis] != 1}
+        body = element(indices([over.get(axis, var) for axis, var in enumerate(kept)]))
+        return self.define(
+            kept, Loop(body.dtype, kind, tuple(over.values()), (body,)) if over else body
+        )
+
+    def reshape(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+        target = self.shape if shape is None else shape
+        if target == x.shape:
+            return x
+        self.require_equal(product(x.shape), product(target), "the element counts of the shapes")
+        # Axes that both shapes begin or end with need no arithmetic.
+        head = _common_prefix(x.shape, target)
+        tail = _common_prefix(x.shape[head:][::-1], target[head:][::-1])
+        old, new = slice(head, len(x.shape) - tail), slice(head, len(target) - tail)
+
+        def element(index: Index) -> Scalar:
+            middle = unflatten(flatten(index[new], target[new]), x.shape[old])
+            return x.load((*index[:head], *middle, *index[new.stop :]))
+
+        return self.pointwise(element, target)
+
+    def broadcast(self, x: Tensor, shape: Shape | None = None) -> Element:
+        """Reads `x` at an index of the larger `shape`."""
+        stretch = self.stretch(x.shape, self.shape if shape is None else shape)
+        return lambda index: x.load(stretch(index))
+
+    def stretch(self, source: Shape, shape: Shape) -> Callable[[Index], Index]:
+        """Maps an index of `shape` to the index of `source` that broadcasts to it."""
+        skipped = len(shape) - len(source)
+        if skipped < 0:
+            raise NoLowering("an operand has a higher rank than the result")
+        pairs = list(zip(source, shape[skipped:]))
+        for size, full in pairs:
+            self.require((size - full) * (size - 1), f"size {size} must be 1 or {full}")
+        return lambda index: tuple(
+            at if size == full else 0 if size == 1 else minimum(at, size - 1)
+            for at, (size, full) in zip(index[skipped:], pairs)
+        )
+
+    def require_equal(self, a: Dim, b: Dim, what: str) -> None:
+        self.require(a - b, f"{what}, {a} and {b}, must be equal")
+
+    def require(self, zero: Dim, message: str) -> None:
+        """A launch is refused unless `zero` is 0, so no index can leave its tensor."""
+        if isinstance(zero, int) and zero:
+            raise NoLowering(message)
+        if zero != 0:
+            self.guards.append(Guard(zero, f"{describe(self.node)}: {message}"))
+
+
+def known(value: T | None, what: str) -> T:
+    if value is None:
+        raise NoLowering(f"{what} is not known before the run")
+    return value
+
+
+def _common_prefix(a: Shape, b: Shape) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,125 @@
+"""Arithmetic on loop IR scalars. What Triton lacks is composed here from what it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from graphopt.lowering.loop_ir import BOOL, Const, Scalar, apply
+
+Operand = Scalar | float
+Binary = Callable[[Operand, Operand], Scalar]
+
+
+def _typed(a: Operand, b: Operand) -> tuple[Scalar, Scalar]:
+    """A Python number takes the type of the scalar beside it."""
+    dtype = next(x.dtype for x in (a, b) if isinstance(x, Scalar))
+    left, right = (x if isinstance(x, Scalar) else Const(dtype, x) for x in (a, b))
+    return left, right
+
+
+def _binary(op: str, result: ir.DataType | None = None) -> Binary:
+    def make(a: Operand, b: Operand) -> Scalar:
+        left, right = _typed(a, b)
+        return apply(op, result or left.dtype, left, right)
+
+    return make
+
+
+def _unary(op: str) -> Callable[[Scalar], Scalar]:
+    return lambda x: apply(op, x.dtype, x)
+
+
+add, sub, mul, div, rem = map(_binary, ("add", "sub", "mul", "div", "rem"))
+and_, or_, xor = map(_binary, ("and", "or", "xor"))
+eq, ne, lt, le = (_binary(op, BOOL) for op in ("eq", "ne", "lt", "le"))
+abs_, ceil, cos, erf, exp, floor, log, sin, sqrt = map(
+    _unary, ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")
+)
+
+
+def cast(x: Scalar, dtype: ir.DataType) -> Scalar:
+    if dtype == BOOL and x.dtype != BOOL:
+        return ne(x, 0)
+    return apply("cast", dtype, x)
+
+
+def select(condition: Scalar, a: Operand, b: Operand) -> Scalar:
+    left, right = _typed(a, b)
+    return apply("select", left.dtype, condition, left, right)
+
+
+def not_(x: Scalar) -> Scalar:
+    return xor(x, True)
+
+
+def neg(x: Scalar) -> Scalar:
+    return mul(x, -1) if x.dtype.is_floating_point() else sub(0, x)  # 0 - 0 has the wrong sign.
+
+
+def is_nan(x: Scalar) -> Scalar:
+    return ne(x, x)
+
+
+def maximum(a: Scalar, b: Operand) -> Scalar:
+    """A NaN on either side wins, as in NumPy."""
+    return select(_or_nan(lt(a, b), b), b, a)
+
+
+def minimum(a: Scalar, b: Operand) -> Scalar:
+    return select(_or_nan(lt(b, a), b), b, a)
+
+
+def _or_nan(condition: Scalar, x: Operand) -> Scalar:
+    if not isinstance(x, Scalar) or not x.dtype.is_floating_point():
+        return condition
+    if isinstance(x, Const) and not math.isnan(x.value):
+        return condition
+    return or_(condition, is_nan(x))
+
+
+def sign(x: Scalar) -> Scalar:
+    below = select(lt(x, 0), -1, x) if x.dtype.is_signed() else x
+    return select(lt(0, x), 1, below)
+
+
+def floored_rem(a: Scalar, b: Scalar) -> Scalar:
+    """The remainder with the divisor's sign."""
+    r = rem(a, b)
+    return select(and_(ne(r, 0), xor(lt(r, 0), lt(b, 0))), add(r, b), r)
+
+
+def round_to_even(x: Scalar) -> Scalar:
+    down = floor(x)
+    fraction, odd = sub(x, down), ne(down, mul(floor(mul(down, 0.5)), 2))
+    return select(or_(lt(0.5, fraction), and_(eq(fraction, 0.5), odd)), add(down, 1), down)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    return div(1, add(exp(neg(x)), 1))
+
+
+def expm1(x: Scalar) -> Scalar:
+    """Near zero, where exp(x) - 1 would cancel, its series is exact to float32."""
+    series: Scalar = Const(x.dtype, 1)
+    for order in range(7, 1, -1):
+        series = add(mul(mul(series, x), 1 / order), 1)
+    return select(lt(abs_(x), 0.25), mul(series, x), sub(exp(x), 1))
+
+
+def tanh(x: Scalar) -> Scalar:
+    decay = expm1(mul(abs_(x), -2))
+    size = div(neg(decay), add(decay, 2))
+    return select(lt(x, 0), neg(size), size)
+
+
+def log1p(x: Scalar) -> Scalar:
+    """Dividing by the rounded sum's excess cancels the rounding error of 1 + x."""
+    total = add(x, 1)
+    return select(eq(total, 1), x, mul(log(total), div(x, sub(total, 1))))
+
+
+def softplus(x: Scalar) -> Scalar:
+    return add(maximum(x, 0), log1p(exp(neg(abs_(x)))))

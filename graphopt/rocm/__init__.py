@@ -1,0 +1,1 @@
+"""AMD GPUs: what each is like, and building code for them."""

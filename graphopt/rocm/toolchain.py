@@ -1,0 +1,99 @@
+"""Turns generated source into Triton functions and code objects. No GPU is needed."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import linecache
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from graphopt.errors import UnsupportedError
+from graphopt.rocm.gpus import Gpu
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One Triton function, and how to compile it."""
+
+    name: str
+    source: str
+    parameters: Mapping[str, str]
+    """Triton's type for each, such as "*fp32" or "i32"."""
+    num_warps: int
+    num_stages: int
+    promises: bool
+    """Whether the compiler is told that every pointer is 16-byte aligned and under 2 GiB."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel takes from the GPU, read from its assembly."""
+
+    vgprs: int
+    spilled_vgprs: int
+    lds_bytes: int
+    matrix_instructions: bool
+    wide_loads: bool
+
+
+def require_triton() -> None:
+    for package in ("torch", "triton"):
+        if importlib.util.find_spec(package) is None:
+            raise UnsupportedError(
+                f"this needs {package}, which is not installed; install graphopt's 'triton' extra"
+            )
+
+
+@lru_cache(maxsize=1024)
+def load_function(name: str, source: str) -> Any:
+    """The Python function that `source` defines. Only our own generator's source comes here."""
+    import triton.language as tl
+
+    # Triton reads a function's text through `inspect`, which finds it in this cache.
+    file = f"<kernel {hashlib.sha256(source.encode()).hexdigest()}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    scope = {"__name__": "generated", "tl": tl, "core": tl.core}
+    exec(compile(source, file, "exec"), scope)
+    return scope[name]
+
+
+def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
+    """Triton's CompiledKernel. Triton keeps it in its cache on disk."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime import JITFunction
+
+    hints = [["tt.divisibility", 16], *([["tt.pointer_range", 32]] if gpu.backend == "hip" else [])]
+    promised = {
+        (index,): hints
+        for index, kind in enumerate(kernel.parameters.values())
+        if kernel.promises and kind.startswith("*")
+    }
+    function = JITFunction(load_function(kernel.name, kernel.source))
+    arch = gpu.arch if gpu.backend == "hip" else int(gpu.arch.removeprefix("sm"))
+    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    return triton.compile(
+        ASTSource(function, dict(kernel.parameters), {}, promised),
+        GPUTarget(gpu.backend, arch, gpu.wave_size),
+        options | {"enable_fp_fusion": True},
+    )
+
+
+def resources_of(compiled: Any) -> Resources:
+    assembly = compiled.asm["amdgcn"]
+
+    def figure(name: str) -> int:
+        return int(re.findall(rf"\.{name}:\s*(\d+)", assembly)[0])
+
+    return Resources(
+        vgprs=figure("vgpr_count"),
+        spilled_vgprs=figure("vgpr_spill_count"),
+        lds_bytes=compiled.metadata.shared,
+        matrix_instructions=bool(re.search(r"\bv_(mfma|wmma)_", assembly)),
+        wide_loads=bool(re.search(r"\b(buffer|global)_load_(dwordx4|b128)\b", assembly)),
+    )

@@ -1,0 +1,112 @@
+"""Checks a feed against a model's inputs before anything runs, and reads and writes .npz files."""
+
+from __future__ import annotations
+
+import sys
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError, UnsupportedError, about, cause, listing, quote
+from graphopt.files import PathLike, atomic_write
+from graphopt.ir.facts import declared_dtype
+from graphopt.ir.infer.analysis import declared_shape
+from graphopt.ir.polynomial import Dim
+from graphopt.ir.weights import Array
+
+
+class _Port(NamedTuple):
+    dtype: ir.DataType | None
+    shape: list[Dim | None] | None
+    required: bool
+
+
+class Signature:
+    def __init__(self, model: ir.Model) -> None:
+        self._ports = {
+            value.name or "": _Port(
+                declared_dtype(value), declared_shape(value), not value.is_initializer()
+            )
+            for value in model.graph.inputs
+        }
+
+    def validate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed, with Python numbers and lists made arrays. Arrays are never converted."""
+        if not isinstance(feed, Mapping):
+            raise GraphoptError("a feed is a dict from input names to tensors")
+        expected = listing([quote(name) for name, port in self._ports.items() if port.required])
+        for name in feed:
+            if name not in self._ports:
+                raise GraphoptError(f"there is no input {quote(name)}; the inputs are {expected}")
+        for name, port in self._ports.items():
+            if port.required and name not in feed:
+                raise GraphoptError(f"input {quote(name)} is missing; the inputs are {expected}")
+        named: dict[Dim, tuple[int, str]] = {}
+        return {name: self._tensor(name, value, named) for name, value in feed.items()}
+
+    def numpy_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: to_numpy(value) for name, value in self.validate(feed).items()}
+
+    def _tensor(self, name: str, value: Any, named: dict[Dim, tuple[int, str]]) -> Any:
+        dtype, shape, _ = self._ports[name]
+        subject = f"input {quote(name)}"
+        if dtype is None:
+            return value
+        if dtype == ir.DataType.STRING:
+            value = np.asarray(value, object)
+        elif not hasattr(value, "dtype"):
+            try:
+                value = np.asarray(value).astype(dtype.numpy(), casting="same_kind")
+            except (TypeError, ValueError) as error:
+                raise GraphoptError(f"{subject} is not a tensor: {cause(error)}") from None
+        elif (given := str(value.dtype).removeprefix("torch.")) != str(dtype.numpy()):
+            raise GraphoptError(f"{subject} has type {given}, but must be {dtype.numpy()}")
+        sizes = list(value.shape)
+        if shape is not None and (
+            len(shape) != len(sizes)
+            or any(isinstance(want, int) and want != got for want, got in zip(shape, sizes))
+        ):
+            wanted = ", ".join("?" if size is None else str(size) for size in shape)
+            raise GraphoptError(f"{subject} has shape {sizes}, but must have [{wanted}]")
+        for size, got in zip(shape or (), sizes):
+            if size is not None and named.setdefault(size, (got, name))[0] != got:
+                first, where = named[size]
+                raise GraphoptError(
+                    f"size {size} is {got} in {subject}, but {first} in input {quote(where)}"
+                )
+        return value if is_torch(value) else np.asarray(value)
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any) -> Any:
+    return value.detach().cpu().numpy() if is_torch(value) else value
+
+
+def read_feed(path: PathLike) -> dict[str, Array]:
+    with about(path):
+        try:
+            with open(path, "rb") as file:
+                if not zipfile.is_zipfile(file):
+                    raise ValueError("it is not an .npz file; write one with numpy.savez")
+            with np.load(path, allow_pickle=False) as archive:
+                return {name: archive[name] for name in archive.files}
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise GraphoptError(f"cannot read the feed: {cause(error)}") from None
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    """Like numpy.savez, which cannot take a name such as "file"."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            if not isinstance(array, np.ndarray):
+                raise UnsupportedError(f"output {quote(name)} is no tensor, so .npz cannot hold it")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                plain = array.astype(str) if array.dtype == object else array
+                np.lib.format.write_array(member, plain, allow_pickle=False)

@@ -1,0 +1,94 @@
+"""A model that is ready to run."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError, quote
+from graphopt.passes.options import Options
+from graphopt.passes.pipeline import optimize_in_place
+from graphopt.rocm.toolchain import require_triton
+from graphopt.runtime.fallback import WholeModelRunner
+from graphopt.runtime.feeds import Signature, is_torch, to_numpy
+from graphopt.runtime.gpu import GpuLauncher, has_gpu
+
+if TYPE_CHECKING:
+    from graphopt.lowering.plan import Plan
+    from graphopt.runtime.executor import Launcher
+
+_log = logging.getLogger("graphopt")
+
+
+class Program:
+    """What `graphopt.compile` returns. One Program serves every value of the dynamic sizes."""
+
+    backend: str
+    """"triton" or "onnxruntime"."""
+    device: str
+    """A GPU architecture, "interpreter" or "cpu"."""
+    fallbacks: dict[str, int]
+    """How many nodes of each operator have no kernel, and run in ONNX Runtime."""
+    _signature: Signature
+    _execute: Callable[[Mapping[str, Any]], dict[str, Any]]
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in graph order: torch tensors if any input is one, else NumPy's."""
+        outputs = self._execute(self._signature.validate(feed))
+        given = next(filter(is_torch, feed.values()), None)
+        if given is None:
+            return {name: to_numpy(value) for name, value in outputs.items()}
+        return {name: _to_torch(value, given.device) for name, value in outputs.items()}
+
+
+def make_program(model: ir.Model, backend: str, *, fallback: bool) -> Program:
+    """Rewrites `model`."""
+    if backend not in ("auto", "triton", "onnxruntime"):
+        raise GraphoptError(f"unknown backend {quote(backend)}; choose auto, triton or onnxruntime")
+    program = Program()
+    program._signature = Signature(model)
+    if backend == "onnxruntime" or (backend == "auto" and not has_gpu()):
+        optimize_in_place(model, Options())
+        program.backend, program.device, program.fallbacks = "onnxruntime", "cpu", {}
+        program._execute = WholeModelRunner(model).run
+        return program
+    require_triton()
+    from graphopt.lowering.planner import Planner
+    from graphopt.runtime.executor import Executor
+
+    launcher = _launcher()
+    plan = Planner(model, fallback=fallback).plan(launcher.gpu)
+    program.backend, program.device = "triton", launcher.name
+    program.fallbacks = announce_fallbacks(plan)
+    program._execute = Executor(plan, launcher).run
+    return program
+
+
+def announce_fallbacks(plan: Plan) -> dict[str, int]:
+    reasons = Counter(pair for step in plan.fallbacks for pair in step.reasons)
+    for (op, reason), count in reasons.items():
+        nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
+        _log.warning("%s in ONNX Runtime: %s", nodes, reason)
+    return dict(Counter(op for op, _ in reasons.elements()))
+
+
+def _launcher() -> Launcher:
+    if has_gpu():
+        return GpuLauncher()
+    from graphopt.runtime.interpreter import Interpreter
+
+    _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
+    return Interpreter()
+
+
+def _to_torch(value: Any, device: Any) -> Any:
+    import torch
+
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(value)
+    return value.to(device) if is_torch(value) else value
