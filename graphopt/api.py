@@ -78,7 +78,7 @@ def optimize(
     )
     with about(source.path):
         result = optimize_verified(
-            source.load, options, check=check, feed=feed and dict(feed), file=source.binary_file
+            source.load, options, check=check, feed=feed, file=source.binary_file
         )
     if result.unchecked:
         _log.warning("the result is unchecked: %s", result.unchecked)
@@ -113,7 +113,7 @@ def check(
     """
     source = Source(a)
     with about(source.path):
-        reference = Reference(source.load(), source.binary_file, feed and dict(feed))
+        reference = Reference(source.load(), source.binary_file, feed)
         reference.cases()
     other = a if b is None else b
     if backend is not None:

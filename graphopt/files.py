@@ -27,10 +27,11 @@ def staging_folder(destination: Path) -> Iterator[Path]:
         raise GraphoptError(f"cannot write {printable(str(destination))}: {cause(error)}") from None
 
 
-def publish(staged: Path, destination: Path) -> None:
+def publish(staged: Path, destination: Path, *, durable: bool = False) -> None:
     """Move a finished file into place, with the permissions of the one it replaces."""
-    with staged.open("r+b") as file:
-        os.fsync(file.fileno())
+    if durable or destination.exists():
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())  # A power cut must not cost both the old file and the new.
     if destination.exists():
         shutil.copymode(destination, staged)
     os.replace(staged, destination)

@@ -30,7 +30,9 @@ _SEED = 1234
 class Reference:
     """Starts running the original at once, on another thread, and then lets go of `model`."""
 
-    def __init__(self, model: ir.Model, file: Path | None = None, feed: Feed | None = None) -> None:
+    def __init__(
+        self, model: ir.Model, file: Path | None = None, feed: Mapping[str, Any] | None = None
+    ) -> None:
         """`file`, if given, holds `model` in a form that ONNX Runtime reads."""
         self._names = [value.name or "" for value in model.graph.outputs]
         self._quantized = any("Quantize" in node.op_type for node in _all_nodes(model))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from graphopt import progress
 from graphopt.accuracy.compare import CheckResult
-from graphopt.accuracy.inputs import Feed
 from graphopt.accuracy.reference import Reference
 from graphopt.errors import MismatchError, UnsupportedError
 from graphopt.files import PathLike
@@ -51,7 +51,7 @@ def optimize_verified(
     options: Options,
     *,
     check: bool,
-    feed: Feed | None = None,
+    feed: Mapping[str, Any] | None = None,
     file: Path | None = None,
     output: PathLike | None = None,
 ) -> Optimized:

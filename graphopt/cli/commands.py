@@ -99,8 +99,13 @@ def run(arguments: Namespace) -> Report:
         write_arrays(arguments.output, results)
     outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
     rows = [(name, found["dtype"], found["shape"]) for name, found in outputs.items()]
-    data = {"output": str(arguments.output), "backend": program.backend, "device": program.device}
-    data |= {"fallbacks": program.fallbacks, "outputs": outputs}
+    data = {
+        "output": str(arguments.output),
+        "backend": program.backend,
+        "device": program.device,
+        "fallbacks": program.fallbacks,
+        "outputs": outputs,
+    }
     where = f"Ran on {program.backend} ({program.device})."
     return Report(f"{table(rows)}\n{where}\n{_wrote(arguments.output)}", data)
 

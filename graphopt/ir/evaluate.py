@@ -64,7 +64,8 @@ def _by_runtimes(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
     answers = [answer for answer in answers if _fits(facts, wanted, answer)]
     if not answers or not all(map(_agree, answers[0], answers[-1])):
         return None
-    results = dict(zip(wanted, map(tensor_of, answers[0])))
+    # The reference comes last, and rounds less.
+    results = dict(zip(wanted, map(tensor_of, answers[-1])))
     return [results.get(value) for value in node.outputs]
 
 

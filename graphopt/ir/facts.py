@@ -130,18 +130,20 @@ class Facts:
     def ints(self, value: ir.Value | None) -> tuple[int, ...] | None:
         return all_ints(self[value].data)
 
-    def fill(self, value: ir.Value | None) -> np.generic | None:
+    def fill(self, value: ir.Value | None, depth: int = 0) -> np.generic | None:
         """The number that every element has, bit for bit, however the tensor was spread out."""
-        for _ in range(_LONGEST_FILL_CHAIN):
-            if (tensor := self[value].tensor) is not None:
-                return self._uniform(value, tensor)
-            if node := made_by(value, "ConstantOfShape"):
-                filler = attr(node, "value")
-                return np.float32(0) if filler is None else filler.numpy().reshape(-1)[0]
-            if not (node := made_by(value, *_KEEP_VALUES)):
-                break
-            value = operand(node, 0)
-        return None
+        dtype, _, _, tensor = self[value]
+        if tensor is not None:
+            return self._uniform(value, tensor)
+        if node := made_by(value, "ConstantOfShape"):
+            filler = attr(node, "value")
+            return np.float32(0) if filler is None else filler.numpy().reshape(-1)[0]
+        node = made_by(value, "Cast", *_KEEP_VALUES) if depth < _LONGEST_FILL_CHAIN else None
+        number = None if node is None else self.fill(operand(node, 0), depth + 1)
+        if node is None or node.op_type != "Cast":
+            return number
+        exact = number is not None and number in (0, 1) and dtype in _NUMBERS
+        return np.array(number).astype(dtype.numpy())[()] if dtype and exact else None
 
     def scalar(self, value: ir.Value | None) -> float | None:
         """The value of a numeric constant with one element."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -87,7 +88,7 @@ class StagedModel:
         usual = self._destination.with_name(f"{self._destination.name}.data")
         weights = self._destination.with_name(self._weights_name)
         reclaim = weights != usual and self._is_superseded(usual)
-        publish(self.path.with_name(weights.name), weights)
+        publish(self.path.with_name(weights.name), weights, durable=self._destination.exists())
         publish(self.path, self._destination)
         if reclaim:
             self._move_weights(weights, usual)
@@ -176,17 +177,16 @@ class StagedModel:
 
     def _move_weights(self, weights: Path, usual: Path) -> None:
         """Give the weights their usual name, by steps that each leave a whole model on disk."""
-        link = self.path.with_name(usual.name)
-        try:
-            os.link(weights, link)
-        except OSError:  # No hard links on this file system: the numbered name stays.
-            return
+        copy = self.path.with_name(usual.name)
         for message in self._external:
             message.external_data[0].value = usual.name
-        self._write_message(self._proto)
-        os.replace(link, usual)
-        publish(self.path, self._destination)
-        weights.unlink()
+        with suppress(OSError):  # The model is saved already; at worst the numbered name stays.
+            usual.unlink()
+            shutil.copyfile(weights, copy)  # onnx refuses a weights file that has a hard link.
+            self._write_message(self._proto)
+            publish(copy, usual, durable=True)
+            publish(self.path, self._destination)
+            weights.unlink()
 
 
 def _is_large(tensor: Tensor) -> bool:

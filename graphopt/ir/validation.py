@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -71,7 +72,7 @@ class _Signature:
 
 @cache
 def _signature(op_type: str, opset: int) -> _Signature | None:
-    schema = schema_of(op_type, opset)
+    schema: Any = schema_of(op_type, opset)
     if schema is None:
         return None
     options = [formal.option.name for formal in schema.inputs]

@@ -78,7 +78,7 @@ class _Deferred(ir._core.TensorBase):
         return self._shape
 
     @property
-    def raw(self) -> Any:  # type: ignore[override]
+    def raw(self) -> Any:
         return self.numpy()
 
     def numpy(self) -> Array:

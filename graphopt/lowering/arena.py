@@ -34,7 +34,7 @@ def place_in_arena(buffers: Mapping[int, Buffer], steps: Sequence[Step]) -> Dim:
 
 
 def _take_slot(size: Dim, sizes: list[Dim], free: list[int]) -> int:
-    """A free slot of this size, else a larger one, else a smaller one that grows, else a new one."""
+    """A free slot of this size, else a larger one, else one that can grow, else a new one."""
     choices = (
         [slot for slot in free if sizes[slot] == size]
         or [slot for slot in free if at_most(size, sizes[slot])]

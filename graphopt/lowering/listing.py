@@ -20,8 +20,9 @@ def loop_listing(nests: Sequence[Nest], given: Mapping[int, Buffer]) -> str:
     lines = []
     for nest in nests:
         output = nest.output
+        kind = f"{output.dtype.short_name()}{list(output.shape)}"
         lines += [
-            f"t{output.id}: {output.dtype.short_name()}{list(output.shape)} = {nest.kind} over {list(nest.axes)}",
+            f"t{output.id}: {kind} = {nest.kind} over {list(nest.axes)}",
             *(f"  # {origin}" for origin in dict.fromkeys(tensor.origin for tensor in nest.fused)),
             f"  # stored because {nest.reason}",
             *(f"  {line}" for line in show(nest.value, name)),

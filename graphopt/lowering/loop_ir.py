@@ -213,7 +213,7 @@ def rewrite(
             case Load(dtype, tensor, index, own):
                 return _load(dtype, tensor, dims(*index), (*dims(*own), *where))
             case Position(dtype, dim):
-                return position(*dims(dim), dtype)
+                return position(dims(dim)[0], dtype)
             case Apply(dtype, op, args):
                 return apply(op, dtype, *map(visit, args))
             case Loop(dtype, kind, over, args):

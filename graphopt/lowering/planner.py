@@ -37,6 +37,7 @@ class Planner:
         self._fallbacks = {
             round_: fallback_step(model, graph.facts, partition)
             for round_, partition in graph.partitions.items()
+            if partition.outputs
         }
         stored = {buffer for step in self._fallbacks.values() for buffer in step.reads}
         order = sorted(graph.tensors.values(), key=lambda tensor: graph.round_of[tensor.id])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphopt.ir.dims import ShapeConflict
 from graphopt.ir.polynomial import Dim, evaluate, symbols_of
 from graphopt.lowering.fusion import Nest
 from graphopt.lowering.loop_ir import Load, Loop, walk
@@ -83,7 +84,10 @@ def _fit(size: Dim, most: int, least: int = 1) -> int:
 
 
 def _typical(size: Dim) -> int:
-    return evaluate(size, dict.fromkeys(symbols_of(size), _TYPICAL_SIZE))
+    try:
+        return evaluate(size, dict.fromkeys(symbols_of(size), _TYPICAL_SIZE))
+    except ShapeConflict:
+        return _TYPICAL_SIZE
 
 
 def _power_of_two(at_least: int) -> int:

@@ -15,6 +15,7 @@ from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
 from graphopt.parsers.onnx import read_file, read_proto
 from graphopt.parsers.onnx.formats import is_binary
+from graphopt.parsers.onnx.strings import with_valid_strings
 
 ModelLike = ir.Model | onnx.ModelProto | PathLike
 
@@ -23,7 +24,7 @@ class Source:
     def __init__(self, model: ModelLike) -> None:
         if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
             raise GraphoptError(
-                f"a model is a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}"
+                f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"
             )
         self._model = model
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
@@ -31,7 +32,7 @@ class Source:
     def load(self) -> ir.Model:
         """A sorted, valid copy that the caller may change."""
         if isinstance(self._model, onnx.ModelProto):
-            return read_proto(self._model)
+            return read_proto(with_valid_strings(self._model))
         if isinstance(self._model, ir.Model):
             sort_model(self._model)  # Copying needs the order; it changes no meaning.
             validate(self._model)

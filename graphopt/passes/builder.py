@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphopt.ir.infer import Analysis
 from graphopt.ir.nodes import COMPOSITE_DOMAIN, all_graphs, attrs, schema_of, use_count
-from graphopt.ir.weights import Tensor, stored_bytes
+from graphopt.ir.weights import Tensor, dims_of, stored_bytes
 from graphopt.passes.editing import Names, detach, is_weight, small_tensor_key
 from graphopt.passes.numbering import Numbering
 from graphopt.passes.options import Options
@@ -19,15 +19,16 @@ from graphopt.passes.options import Options
 FREE_BYTES = 4096
 """How much one rewrite may add to the weights."""
 
-_COMPOSITE_SINCE = {
-    "Attention": 23,
-    "Gelu": 20,
-    "GroupNormalization": 21,
-    "HardSwish": 14,
-    "LayerNormalization": 17,
-    "RMSNormalization": 23,
-    "RotaryEmbedding": 23,
-    "Swish": 24,
+_ONWARDS = 1 << 16
+_COMPOSITE_OPSETS = {
+    "Attention": range(23, _ONWARDS),
+    "Gelu": range(20, _ONWARDS),
+    "GroupNormalization": range(21, _ONWARDS),
+    "HardSwish": range(14, _ONWARDS),
+    "LayerNormalization": range(17, _ONWARDS),
+    "RMSNormalization": range(23, _ONWARDS),
+    "RotaryEmbedding": range(23, _ONWARDS),
+    "Swish": range(24, 25),  # ONNX Runtime cannot run it in a later opset.
 }
 
 
@@ -109,7 +110,7 @@ class Builder(Analysis):
         value = ir.Value(
             name=self.names.fresh(stem or "const"),
             type=ir.TensorType(tensor.dtype),
-            shape=ir.Shape(tensor.shape),
+            shape=ir.Shape(dims_of(tensor)),
             const_value=tensor,
         )
         self.graph.register_initializer(value)
@@ -139,7 +140,7 @@ class Builder(Analysis):
 
     def can_fuse(self, composite: str) -> bool:
         """Whether the target has one operator for `composite`."""
-        return self.options.target == "triton" or self.opset >= _COMPOSITE_SINCE[composite]
+        return self.options.target == "triton" or self.opset in _COMPOSITE_OPSETS[composite]
 
     def computes_fused(self, x: ir.Value) -> bool:
         """Whether composites take `x`. They hold constants and statistics in float32 at most."""
@@ -151,7 +152,7 @@ class Builder(Analysis):
 
     def fused(self, composite: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """A composite, with the meaning of ONNX's newest operator of that name."""
-        standard = self.opset >= _COMPOSITE_SINCE[composite]
+        standard = self.opset in _COMPOSITE_OPSETS[composite]
         domain = "" if standard else COMPOSITE_DOMAIN
         return self.make(composite, inputs, attributes, domain=domain)[0]
 

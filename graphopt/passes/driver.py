@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from graphopt import progress
 from graphopt.ir.nodes import op_of, subgraphs, use_count
+from graphopt.ir.weights import SMALL_BYTES, stored_bytes
 from graphopt.passes.builder import Builder
 from graphopt.passes.editing import can_become_output, is_output_stub, remove_dead, take_over
 from graphopt.passes.numbering import Numbering
@@ -104,8 +105,13 @@ class Driver:
             return bool(pairs)
         new = pairs[b.output]
         if b.tensor(new) is not None:
-            return op_of(b.node) == "Identity" and use_count(new) == 0
+            return op_of(b.node) == "Identity" and self._fits_constant_node(new)
         return can_become_output(new, b.output)
+
+    def _fits_constant_node(self, value: ir.Value) -> bool:
+        """Whether `value` is a constant that an output's node can hold without growing the file."""
+        tensor = self._b.tensor(value)
+        return tensor is not None and (not use_count(value) or stored_bytes(tensor) <= SMALL_BYTES)
 
     def _commit(self, node: ir.Node, pairs: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
         b, graph = self._b, self._b.graph
@@ -113,9 +119,8 @@ class Driver:
         graph.insert_before(node, b.new_nodes)
         for old, new in pairs.items():
             if old.is_graph_output() and not can_become_output(new, old):
-                tensor = b.tensor(new)
-                unshared = tensor is not None and not use_count(new)
-                new = b.Constant(value=tensor) if unshared else b.Identity(new)
+                inline = self._fits_constant_node(new)
+                new = b.Constant(value=b.tensor(new)) if inline else b.Identity(new)
                 graph.insert_before(node, b.new_nodes[-1])
             take_over(old, new, name=new in fresh and not new.is_graph_output())
             fresh.discard(new)

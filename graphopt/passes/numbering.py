@@ -42,7 +42,7 @@ class Numbering:
         """An earlier node that computes the same from the same inputs."""
         key = self._computation(node)
         found = None if key is None else self._get(key)
-        return found and found.producer()
+        return found.producer() if found else None
 
     def holding(
         self, dtype: ir.DataType | None, shape: tuple[Dim, ...] | None, elements: tuple[Dim, ...]
@@ -67,7 +67,7 @@ class Numbering:
         value = self._values.get(key)
         if value is not None and value.graph is not None:
             return value
-        return self._outer and self._outer._get(key)
+        return self._outer._get(key) if self._outer else None
 
     def _computation(self, node: ir.Node) -> Hashable | None:
         if not self._facts.is_standard(node) or is_random(node):

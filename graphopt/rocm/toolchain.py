@@ -77,11 +77,14 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
     function = JITFunction(load_function(kernel.name, kernel.source))
     arch = gpu.arch if gpu.backend == "hip" else int(gpu.arch.removeprefix("sm"))
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    return triton.compile(
-        ASTSource(function, dict(kernel.parameters), {}, promised),
-        GPUTarget(gpu.backend, arch, gpu.wave_size),
-        options | {"enable_fp_fusion": True},
-    )
+    with triton.knobs.compilation.scope():
+        # Line information would put this machine's paths into the code object.
+        triton.knobs.compilation.disable_line_info = True
+        return triton.compile(
+            ASTSource(function, dict(kernel.parameters), {}, promised),
+            GPUTarget(gpu.backend, arch, gpu.wave_size),
+            options | {"enable_fp_fusion": True},
+        )
 
 
 def resources_of(compiled: Any) -> Resources:

@@ -64,14 +64,13 @@ class _Sizes:
 
     def verify(self, buffer: Buffer, value: Any) -> None:
         shape = buffer.shape
-        if shape is not None and symbols_of(*shape) <= self.symbols.keys():
-            if (expected := list(map(self, shape))) != list(value.shape):
-                raise GraphoptError(
-                    f"{quote(buffer.name)} has shape {list(value.shape)}, not {expected}"
-                )
+        if shape is None or not symbols_of(*shape) <= self.symbols.keys():
+            return
+        if (expected := list(map(self, shape))) != (actual := list(value.shape)):
+            raise GraphoptError(f"{quote(buffer.name)} has shape {actual}, not {expected}")
 
     def check_guards(self) -> None:
-        """Each guard is checked as soon as its symbols are known, before any launch that needs it."""
+        """A guard is checked once its symbols are known, before any launch that needs it."""
         waiting = []
         for guard in self._pending:
             if not (needed := symbols_of(guard.zero)) <= self.symbols.keys():

@@ -50,7 +50,9 @@ def _checked(access: str, mask_at: int, tensors: Sequence[torch.Tensor]) -> Any:
     original = getattr(interpreter.InterpreterBuilder, f"create_masked_{access}")
 
     def check(builder: Any, pointers: Any, *rest: Any, **options: Any) -> Any:
-        live = pointers.data[rest[mask_at].data.astype(bool)]
+        mask = rest[mask_at]
+        mask.data = mask.data.astype(bool)  # A scalar comparison is spread out as integers.
+        live = pointers.data[mask.data]
         if live.size:
             first, last = int(live.min()), int(live.max())
             if not any(start <= first and last < end for start, end in spans):

@@ -152,13 +152,19 @@ def matmul(facts: Facts, node: ir.Node) -> Result:
 @infers("Gemm")
 def gemm(facts: Facts, node: ir.Node) -> Result:
     a, b = facts[node.inputs[0]], facts[node.inputs[1]]
-    if any(shape is not None and len(shape) != 2 for shape in (a.shape, b.shape)):
+    dtype, flip_b = a.dtype or b.dtype, bool(attr(node, "transB", 0))
+    any_rank = facts.opset >= 29
+    if facts.rank(node.inputs[1]) not in (2, None) or a.shape == ():
         raise ShapeConflict("it needs two matrices")
-    flip_a, flip_b = bool(attr(node, "transA", 0)), bool(attr(node, "transB", 0))
-    if a.shape and b.shape:
-        unify(facts, a.shape[not flip_a], b.shape[flip_b])
-    rows, columns = a.shape[flip_a] if a.shape else None, b.shape[not flip_b] if b.shape else None
-    return Result(a.dtype or b.dtype, (rows, columns))
+    if a.shape is not None and len(a.shape) != 2 and not any_rank:
+        raise ShapeConflict("it needs two matrices")
+    columns = b.shape[not flip_b] if b.shape else None
+    if a.shape is None:
+        return Result(dtype, None if any_rank else (None, columns))
+    *rows, depth = a.shape[:-2] + a.shape[:-3:-1] if attr(node, "transA", 0) else a.shape
+    if b.shape:
+        unify(facts, depth, b.shape[flip_b])
+    return Result(dtype, (*rows, columns))
 
 
 @infers("Attention")

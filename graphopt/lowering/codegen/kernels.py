@@ -49,9 +49,9 @@ def _share_out(w: Writer, *axes: tuple[Var, int | None, str]) -> Dim:
     w.line(f"program = tl.program_id(0){'.to(tl.int64)' if w.wide else ''}")
     for place, (var, tile, lying) in enumerate(axes):
         which, faster = "program", product(counts[place + 1 :])
-        if faster != 1:
+        if counts[place] != 1 and faster != 1:
             which += f" // {w.index(faster)}"
-        if product(counts[:place]) != 1:
+        if counts[place] != 1 and product(counts[:place]) != 1:
             which += f" % {w.index(counts[place])}"
         if tile is not None:
             w.bind_tile(var, None if counts[place] == 1 else f"{which} * {tile}", tile, lying)

@@ -15,6 +15,7 @@ from graphopt.lowering.indexing import Var, flatten
 from graphopt.lowering.loop_ir import (
     BOOL,
     FLOAT,
+    INT64,
     Apply,
     Const,
     Indirect,
@@ -26,6 +27,7 @@ from graphopt.lowering.loop_ir import (
     is_invariant,
     loop_vars,
 )
+from graphopt.lowering.scalars import cast
 
 _HALF = ir.DataType.FLOAT16
 _INFIX = {
@@ -178,9 +180,10 @@ class Writer:
 
     def _atom_expression(self, atom: Atom) -> str:
         if isinstance(atom, Indirect):
-            raw, extent = f"{self.value(atom.value)}.to(tl.int64)", self.index(atom.extent)
+            raw, extent = self.value(cast(atom.value, INT64)), self.index(atom.extent)
             wrapped = f"tl.where({raw} < 0, {raw} + {extent}, {raw})"
-            return f"tl.minimum(tl.maximum({wrapped}, 0), {extent} - 1).to({self.index_type})"
+            last = self.index(atom.extent - 1)
+            return f"tl.minimum(tl.maximum({wrapped}, 0), {last}).to({self.index_type})"
         assert isinstance(atom, dims.Operation)
         a, b = map(self.index, atom.args)
         if atom.function in (dims.minimum, dims.maximum):

@@ -121,9 +121,8 @@ def is_infinite(cx: Context, x: Tensor) -> Tensor:
     signs = [
         sign for sign, name in ((1, "positive"), (-1, "negative")) if cx.attr(f"detect_{name}", 1)
     ]
-    return _each(
-        cx, lambda v: reduce(s.or_, (s.eq(v, n * math.inf) for n in signs), Const(BOOL, False)), x
-    )
+    never: Scalar = Const(BOOL, False)
+    return _each(cx, lambda v: reduce(s.or_, (s.eq(v, n * math.inf) for n in signs), never), x)
 
 
 @lowers("LeakyRelu")

@@ -60,6 +60,8 @@ def matmul(cx: Context, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("Gemm")
 def gemm(cx: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    if len(a.shape) != 2:
+        raise NoLowering("its first operand is not a matrix")
     flip_a, flip_b = bool(cx.attr("transA", 0)), bool(cx.attr("transB", 0))
     alpha, beta = cx.attr("alpha", 1.0), cx.attr("beta", 1.0)
 

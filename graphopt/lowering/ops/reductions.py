@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from graphopt.ir import forms
-from graphopt.ir.dims import Shape, floordiv
+from graphopt.ir.dims import Shape, floordiv, maximum
 from graphopt.ir.forms import normalize_axis
 from graphopt.ir.infer.network import scales_per_group
 from graphopt.ir.nodes import use_count
@@ -44,7 +44,7 @@ def _over(cx: Context, kind: str, element: Element, shape: Shape, axes: Sequence
     result = cx.broadcast(cx.reduce(kind.replace("mean", "sum"), element, shape, axes), shape)
     if kind != "mean":
         return result
-    count = product(shape[axis] for axis in axes)
+    count = maximum(product(shape[axis] for axis in axes), 1)  # Runtimes give 0 for no elements.
     return lambda index: s.div(total := result(index), position(count, total.dtype))
 
 
@@ -117,7 +117,7 @@ def _by_channel(cx: Context, vector: Tensor, channels_each: int = 1) -> Element:
 def layer_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
     axes = range(normalize_axis(cx.attr("axis", -1), len(x.shape)), len(x.shape))
     normal = _normalised(cx, x, axes, center=cx.node.op_type == "LayerNormalization")
-    return _affine(cx, normal, cx.broadcast(scale), bias and cx.broadcast(bias))
+    return _affine(cx, normal, cx.broadcast(scale), cx.broadcast(bias) if bias else None)
 
 
 @lowers("InstanceNormalization")

@@ -15,6 +15,7 @@ from graphopt.files import PathLike
 from graphopt.ir.weights import WeightFile
 from graphopt.parsers.onnx.reader import read_proto
 from graphopt.parsers.onnx.scan import CutOff, without_weights
+from graphopt.parsers.onnx.strings import parse_model
 
 _IMPOSTORS = {
     rb"version https://git-lfs": "it is a Git LFS pointer, not the model; run 'git lfs pull'",
@@ -61,7 +62,7 @@ def _parse(path: Path, size: int) -> onnx.ModelProto:
 
 def _parse_binary(data: mmap.mmap) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(without_weights(data))
+        return parse_model(without_weights(data))
     except CutOff:
         raise GraphoptError(
             f"the file ends after {len(data):,} bytes, in the middle of the model: "

@@ -15,7 +15,7 @@ from graphopt.ir.extras import ANNOTATION_KEY, Extras, VerbatimType, set_extras
 from graphopt.ir.nodes import describe
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
-from graphopt.ir.weights import WeightFile
+from graphopt.ir.weights import WeightFile, dims_of
 from graphopt.parsers.onnx.tensors import TensorReader
 
 Scope = ChainMap[str, ir.Value]
@@ -44,7 +44,7 @@ def read_proto(proto: onnx.ModelProto, source: WeightFile | None = None) -> ir.M
         **{name: getattr(proto, name) for name in fields if proto.HasField(name)},
     )
     files = list(reader.tensors.weight_files.values())
-    set_extras(model, Extras(source and source.path, files, list(proto.training_info)))
+    set_extras(model, Extras(source.path if source else None, files, list(proto.training_info)))
     sort_model(model)
     validate(model)
     return model
@@ -133,7 +133,7 @@ class _Reader:
             value = scope.maps[0].get(tensor.name or "")
             if value is None or value.const_value is not None:
                 value = _define(scope.maps[0], tensor.name or "", "initializer")
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(dims_of(tensor))
             value.const_value = tensor
             values.append(value)
         return values
@@ -230,7 +230,7 @@ def _annotate(value: ir.Value, info: onnx.ValueInfoProto) -> ir.Value:
         reason = cause(error.__cause__ or error)
         raise GraphoptError(f"value {quote(info.name)} has a bad type: {reason}") from None
     if described.type is not None:
-        value.type, value.shape = described.type, described.shape  # type: ignore[assignment]
+        value.type, value.shape = described.type, described.shape
     value.doc_string = info.doc_string or None
     if info.metadata_props:
         value.metadata_props.update(_entries(info.metadata_props))

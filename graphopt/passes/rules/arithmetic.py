@@ -41,7 +41,7 @@ def float_plus_zero(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
 def involution(b: Builder, x: ir.Value) -> Outcome:
     """Neg, Not and BitwiseNot undo themselves."""
     inner = made_by(x, op_of(b.node))
-    return inner and inner.inputs[0]
+    return inner.inputs[0] if inner else None
 
 
 @rule("Abs", "Ceil", "Floor", "Relu", "Round", "Sign")
@@ -132,7 +132,7 @@ def mask_twice(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
 def where_not(b: Builder, condition: ir.Value, x: ir.Value, y: ir.Value) -> Outcome:
     """Where(Not(c), x, y) = Where(c, y, x)"""
     inner = made_by(condition, "Not")
-    return inner and b.Where(inner.inputs[0], y, x)
+    return b.Where(inner.inputs[0], y, x) if inner else None
 
 
 @rule("Where")

@@ -75,9 +75,9 @@ def _without_nan_guard(b: Builder, weights: ir.Value) -> ir.Value | None:
 
 def _unscaled(b: Builder, value: ir.Value) -> tuple[ir.Value, float]:
     product = as_product(b, value)
-    if len(product.factors) == 1 and not product.divisors:
-        if b.shape(product.factors[0]) == b.shape(value):
-            return product.factors[0], product.coefficient
+    plain = len(product.factors) == 1 and not product.divisors
+    if plain and b.shape(product.factors[0]) == b.shape(value):
+        return product.factors[0], product.coefficient
     return value, 1.0
 
 

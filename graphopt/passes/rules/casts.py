@@ -54,7 +54,7 @@ def _holds(wide: ir.DataType, narrow: ir.DataType) -> bool:
     if narrow in (wide, _Type.BOOL):
         return True
     if wide in INTEGERS:
-        return narrow in INTEGERS and wide.min <= narrow.min and narrow.max <= wide.max
+        return narrow in INTEGERS and bool(wide.min <= narrow.min and narrow.max <= wide.max)
     if wide not in FLOATS:
         return False
     needed = _FLOAT_BITS.get(narrow, (narrow.bitwidth, 0))

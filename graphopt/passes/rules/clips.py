@@ -22,6 +22,8 @@ def clip_chain(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     first, second = clip_bounds(b, inner), clip_bounds(b, b.node)
     if first is None or second is None or b.dtype(operand(inner, 0)) is None:
         return Decline("a bound is not a finite constant, or the bounds cross")
+    if first[1] < second[0] or second[1] < first[0]:
+        return Decline("the ranges do not overlap")
     low, high = (min(max(bound, second[0]), second[1]) for bound in first)
     bounds = (bound if math.isfinite(bound) else None for bound in (low, high))
     return spelling.clip(b, operand(inner, 0), *bounds)

@@ -76,5 +76,5 @@ def unflatten_matmul(b: Builder, flat: ir.Value, _: ir.Value) -> Outcome:
 
 def _are_float_matrices(b: Builder, node: ir.Node) -> bool:
     ranks = [b.rank(value) for value in node.inputs[:2]]
-    is_matrix = op_of(node) == "Gemm" or ranks == [2, 2]
+    is_matrix = (op_of(node) == "Gemm" and b.opset < 29) or ranks == [2, 2]
     return is_matrix and b.is_float(node.outputs[0]) and node not in b.invalid

@@ -15,6 +15,7 @@ from graphopt.passes.rule import Decline, Exactness, Outcome, rule
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _NOT_OURS = Decline("the weights are not constant floats, or are shared")
+_OVERFLOWS = Decline("the new weights would not fit their type")
 
 
 class Affine(NamedTuple):
@@ -28,7 +29,7 @@ class Affine(NamedTuple):
 def batch_norm_into_weights(b: Builder, x: ir.Value, *parameters: ir.Value) -> Outcome:
     """A BatchNormalization with stored statistics is part of the Conv or Gemm before it."""
     linear = sole(x, "Conv", "ConvTranspose", "Gemm")
-    if linear is None:
+    if linear is None or (op_of(linear) == "Gemm" and b.rank(x) != 2):
         return None
     affine = _batch_norm_affine(b, b.node)
     return affine if isinstance(affine, Decline) else _absorb(b, linear, affine)
@@ -43,7 +44,7 @@ def channel_constant_into_weights(b: Builder, *_: ir.Value) -> Outcome:
         return None
     if b.tensor(linear.inputs[1]) is None:
         return None
-    affine = channel_affine(b, *found, axis=-1 if op_of(linear) == "MatMul" else 1)
+    affine = channel_affine(b, *found, axis=1 if op_of(linear).startswith("Conv") else -1)
     return affine if isinstance(affine, Decline) else _absorb(b, linear, affine)
 
 
@@ -59,21 +60,12 @@ def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
     (product, bias), affine = shifted, channel_affine(b, *scaled, axis=-1)
     if isinstance(affine, Decline):
         return affine
-    if (
-        not b.may_alter(bias)
-        or b.shape(bias) != (len(affine.scale),)
-        or not keeps_shape(b, product, bias)
-    ):  # type: ignore[arg-type]
+    if not b.may_alter(bias) or b.rank(bias) != 1 or not keeps_shape(b, product, bias):
         return Decline("the bias is shared, or is not a vector over the columns")
-    result = _absorb(b, matmul, affine)
+    result, new_bias = _absorb(b, matmul, affine), _shifted(b, bias, affine, b.dtype(bias))
     if isinstance(result, Decline):
         return result
-    new_bias = np.asarray(b.array(bias), np.float64) * affine.scale
-    return (
-        b.Add(result, b.constant(new_bias, b.dtype(bias)))
-        if _fits(new_bias, b.dtype(bias))
-        else _OVERFLOWS
-    )
+    return new_bias if isinstance(new_bias, Decline) else b.Add(result, new_bias)
 
 
 @rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
@@ -100,9 +92,6 @@ def zero_bias(b: Builder, x: ir.Value, weights: ir.Value, bias: ir.Value | None 
     if op_of(b.node) == "Gemm" and b.opset < 11:
         return Decline("Gemm needs a bias before opset 11")
     return b.like(b.node, x, weights)
-
-
-_OVERFLOWS = Decline("the new weights would not fit their type")
 
 
 def channel_affine(b: Builder, x: ir.Value, constant: ir.Value, axis: int) -> Affine | Decline:

@@ -74,10 +74,10 @@ def whole_slice(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 def whole_gather(b: Builder, x: ir.Value, indices: ir.Value) -> Outcome:
     """Gathering 0, 1, ..., n-1 from an axis of size n does nothing."""
     shape = b.shape(x)
-    if shape is None or b.shape(indices) != (size := shape[attr(b.node, "axis", 0)],):
+    if shape is None or b.shape(indices) != (shape[attr(b.node, "axis", 0)],):
         return None
     picks = b.array(indices)
-    return x if picks is not None and picks.tolist() == list(range(size)) else None  # type: ignore[arg-type]
+    return x if picks is not None and picks.tolist() == list(range(picks.size)) else None
 
 
 @rule("Pad")

@@ -179,7 +179,7 @@ def _emit(b: Builder, composite: str, found: _Normalised) -> Outcome:
     if scales and rest.coefficient == 1:
         rest.factors.remove(scale := scales[0])
     else:
-        scale = b.constant(np.full(sizes, rest.coefficient), b.dtype(x))  # type: ignore[arg-type]
+        scale = b.constant(np.full(sizes, rest.coefficient), b.dtype(x))
     result = b.fused(composite, x, scale, axis=-len(axes), epsilon=float(epsilon))
     for op, values in (("Mul", rest.factors), ("Div", rest.divisors)):
         for value in values:

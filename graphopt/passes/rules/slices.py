@@ -7,6 +7,7 @@ from itertools import accumulate, groupby
 import onnx_ir as ir
 
 from graphopt.ir import forms
+from graphopt.ir.dims import ShapeConflict
 from graphopt.ir.facts import all_ints
 from graphopt.ir.forms import INT64_MAX, normalize_axis
 from graphopt.ir.nodes import attr, made_by, op_of, operand, present
@@ -68,7 +69,7 @@ def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
         return (axis % len(shape), start, start + len(run)) if fits else None
     try:
         cuts = _constant_cuts(b, node)
-    except forms.ShapeConflict:
+    except ShapeConflict:
         return None
     if cuts is None or len(cuts) != 1:
         return None

@@ -1,0 +1,25 @@
+import graphopt
+from graphopt.lowering.planner import Planner
+from graphopt.parsers.onnx import read_proto
+from graphopt.rocm.gpus import DEFAULT_GPU
+from tests.support import assert_same, make_feed, run
+
+
+def plan_of(model, gpu=DEFAULT_GPU):
+    return Planner(read_proto(model), fallback=True).plan(gpu)
+
+
+def kinds(model):
+    """What each launch is, in order."""
+    return " ".join(launch.general.name.partition("_")[0] for launch in plan_of(model).launches)
+
+
+def assert_kernels_agree(model, *sizes, fallback=False, special=False):
+    """One Program gives ONNX Runtime's results at each of `sizes`."""
+    program = graphopt.compile(model, backend="triton", fallback=fallback)
+    for seed, chosen in enumerate(sizes or [(3, 5, 2), (1,), (70, 2)]):
+        feed = make_feed(model, chosen, seed, special)
+        results = program.run(feed)
+        assert list(results) == [output.name for output in model.graph.output]
+        assert_same(list(results.values()), run(model, feed))
+    return program

@@ -1,0 +1,170 @@
+import numpy as np
+import pytest
+
+import graphopt
+from graphopt.lowering.ops import LOWERINGS
+from tests.lowering.support import assert_kernels_agree
+from tests.random_graphs import check_kernels
+from tests.support import MAX, ROOT, assert_same, parse
+
+UNARY = ["Abs", "Ceil", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh"]
+CONSTANTS = f"""int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-1}}, int64[1] low = {{-{MAX}}},
+    int64[2] pair = {{0, 2}}, int64[3] thrice = {{2, 1, 3}}, int64[6] pads = {{0, 1, -1, 2, 0, 3}}, float half = {{0.5}},
+    float three = {{3}}, int64[2, 2] picks = {{0, -1, 3, 1}}, int64 start = {{2}}, int64 step = {{3}}"""
+
+
+def model(body, inputs="float[N, M, 4] x", outputs="y", opset=24, **weights):
+    return parse(f"({inputs}) => ({outputs}) <{CONSTANTS}> {{ {body} }}", opset, **weights)
+
+
+@pytest.mark.parametrize("op", UNARY)
+def test_unary(op):
+    assert_kernels_agree(model(f"y = {op}(x)"), (3, 5))
+
+
+@pytest.mark.parametrize("op", ["Relu", "Tanh", "Sigmoid", "IsInf", "IsNaN", "Neg", "Softplus"])
+def test_nan_and_infinity_come_through(op):
+    assert_kernels_agree(model(f"y = {op}(x)"), (3, 5), special=True)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16", "int32", "int64", "uint8"])
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Max", "Min", "Less", "GreaterOrEqual"])
+def test_binary_with_broadcasting(op, kind):
+    assert_kernels_agree(model(f"y = {op}(x, v)", f"{kind}[N, 1, 4] x, {kind}[M, 1] v"), (3, 5))
+
+
+def test_a_dynamic_size_may_turn_out_to_broadcast():
+    assert_kernels_agree(
+        model("y = Add(x, v)", "float[A, B] x, float[C, D] v"),
+        (3, 3),
+        (1, 4, 3, 1),
+        (2, 1, 1, 1),
+        (0, 1, 1, 5),
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Transpose<perm = [2, 0, 1]>(x)",
+        "t = Transpose(x) f = Flatten<axis = 2>(t) y = Transpose(f)",
+        "y = Slice(x, back, low, one, back)",
+        "t = Slice(x, one, back, zero, two) y = Reshape(t, back)",
+        "a, b = Split<axis = 2, num_outputs = 2>(x) n = Neg(a) y = Concat<axis = 1>(b, n, b)",
+        "c = Concat<axis = 1>(x, x) y = Reshape(c, back)",
+        "y = Pad(x, pads, half)",
+        "y = Tile(x, thrice)",
+        "y = Gather<axis = 2>(x, picks)",
+        "i = Less(x, half) j = Cast<to = 7>(i) y = GatherElements<axis = 2>(x, j)",
+        "t = Transpose(x) u = Unsqueeze(picks, two) y = GatherND(t, u)",
+        "y = Trilu<upper = 0>(x, one)",
+        "s = Shape(x) y = Mul(s, two)",
+        "n = Size(x) y = Range(start, n, step)",
+        "s = Shape(x) y = ConstantOfShape<value = int32[1] {7}>(s)",
+        "s = Shape(x) y = Expand(half, s)",
+        "c = Greater(x, half) y = Where(c, x, three)",
+        "y = Clip(x, half)",
+        "y = Pow(x, three)",
+        "i = Cast<to = 7>(x) j = Sub(i, two) q = Div(j, two) r = Mod(j, two) y = Add(q, r)",
+        "h = Cast<to = 10>(x) y = Cast<to = 1>(h)",
+        'y = Gelu<approximate = "tanh">(x)',
+        "y = Mean(x, half, x)",
+        "y = ReduceSum<keepdims = 0>(x, pair)",
+        "y = ReduceMean(x)",
+        "y = ReduceMax(x, one)",
+        "i = Cast<to = 6>(x) y = ReduceMin(i, one)",
+        "y = ReduceL2(x, two)",
+        "y = GlobalAveragePool(x)",
+        "y = Softmax<axis = 1>(x)",
+        "y = LogSoftmax(x)",
+        "y = LayerNormalization(x, w, w)",
+        "y = RMSNormalization(x, w)",
+        "t = Transpose<perm = [0, 2, 1]>(x) y = GroupNormalization<num_groups = 2>(t, w, w)",
+        "t = Transpose<perm = [0, 2, 1]>(x) y = InstanceNormalization<epsilon = 0.1>(t, w, w)",
+        "t = Transpose<perm = [0, 2, 1]>(x) y = BatchNormalization(t, w, w, w, var)",
+        "y = MatMul(x, w)",
+        "y = MatMul(x, matrix)",
+        "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, t)",
+        "t = Transpose<perm = [0, 2, 1]>(x) u = Unsqueeze(x, one) y = MatMul(t, u)",
+        "f = Flatten<axis = 2>(x) y = Gemm<transA = 1, alpha = 0.5, beta = 2.0>(f, f, w)",
+    ],
+)
+def test_operator(body):
+    assert_kernels_agree(model(body, w=(4,), var=(4,), matrix=(4, 70)), (3, 5), (1, 1), (2, 70))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Neg(x)",
+        "y = ReduceSum(x, one)",
+        "y = MatMul(x, matrix)",
+        "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(t, x)",
+        "y = Pad(x, pads)",
+    ],
+)
+def test_empty_tensors(body):
+    assert_kernels_agree(model(body, matrix=(4, 3)), (0, 2), (2, 0))
+
+
+@pytest.mark.parametrize("length", [1, 255, 5000])
+def test_rows_of_any_length_are_normalised(length):
+    for shape in (f"N, {length}", "N, M"):
+        assert_kernels_agree(
+            model("s = Softmax(x) m = ReduceMean(s, one) y = Sub(s, m)", f"float[{shape}] x"),
+            (3, length),
+        )
+
+
+def test_a_reduction_keeps_nan():
+    program = graphopt.compile(model("y = ReduceMax(x, one)", "float[N, M] x"), backend="triton")
+    assert_same(
+        program.run({"x": np.float32([[1, np.nan, 2], [1, 3, 2]])})["y"],
+        np.float32([[np.nan], [3]]),
+    )
+
+
+def test_float16_group_norm_takes_its_statistics_in_float32():
+    half = {"s": np.float16([1, 2, -1, 0.5]), "c": np.float16([0, 1, 2, -1])}
+    program = graphopt.compile(
+        model("y = GroupNormalization<num_groups = 2>(x, s, c)", "float16[1, 4, 1] x", **half),
+        backend="triton",
+        fallback=False,
+    )
+    result = program.run({"x": np.float16([[[900], [-700], [-400], [500]]])})["y"]
+    assert_same(result, np.float16([[[1], [-1], [3], [-0.5]]]))
+
+
+def test_float16_products_accumulate_in_float32():
+    assert_kernels_agree(model("y = MatMul(x, v)", "float16[N, 300] x, float16[300, 20] v"), (9,))
+
+
+ATTENTION = "float[B, 4, S, 24] q, float[B, 2, T, 24] k, float[B, 2, T, 8] v"
+
+
+@pytest.mark.parametrize(
+    ("body", "more"),
+    [
+        ("y = Attention(q, k, v)", ""),
+        ("y = Attention<is_causal = 1, scale = 0.5>(q, k, v)", ""),
+        ("y = Attention(q, k, v, m)", ", bool[B, 1, S, T] m"),
+        ("y = Attention(q, k, v, m)", ", float[S, T] m"),
+    ],
+)
+def test_the_attention_operator(body, more):
+    assert_kernels_agree(model(body, ATTENTION + more), (2, 3, 2), (1, 70, 130))
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_graphs(seed):
+    check_kernels(seed)
+
+
+def test_the_manual_lists_every_operator_that_has_a_lowering():
+    section = (
+        (ROOT / "docs" / "compiler.md")
+        .read_text("utf-8")
+        .split("## Operators")[1]
+        .split("\n## ")[0]
+    )
+    assert LOWERINGS.keys() <= set(section.replace(",", " ").replace(".", " ").split())

@@ -1,0 +1,87 @@
+import numpy as np
+
+from tests.passes.cases import declines, each, fires
+
+CASES = [
+    fires(
+        "lift_constant",
+        "(float[2] x) => (y) { k = Constant<value_floats = [1.0, 2.0]>() y = Add(x, k) }",
+        "Add",
+    ),
+    declines(
+        "lift_constant",
+        "(float[2] x) => (y) { y = Constant<value_int = 3>() }",
+        "output needs a node",
+    ),
+    fires("known_integers", "(float[N, 2, 3] x) => (y) { s = Shape<start = 1>(x) y = Neg(s) }", ""),
+    fires(
+        "known_integers",
+        """(float[N, M] x) => (y) <int64 minus = {-1}>
+        { s = Shape(x) y = Equal(s, minus) }""",
+        "",
+    ),
+    declines("known_integers", "(float[N, 2] x) => (y) { y = Shape(x) }", "dynamic size"),
+    declines("known_integers", "(float[N, 1, 3] x) => (y) { s = Squeeze(x) y = Shape(s) }"),
+    fires(
+        "fold_constants",
+        """(int8[12] x) => (y) <int8[4] a = {-7, 7, -7, 7}, int8[4] b = {2, -2, -2, 2}>
+        { q = Div(a, b) m = Mod(a, b) r = Mod<fmod = 1>(a, b) t = Concat<axis = 0>(q, m, r) y = Add(x, t) }""",
+        "Add",
+    ),
+    fires(
+        "fold_constants",
+        "(float[2, 3] x) => (y) { p = Softmax(k) y = Mul(x, p) }",
+        "Mul",
+        opset=11,
+        weights={"k": (2, 2, 3)},
+    ),
+    fires(
+        "fold_constants",
+        "(float[3] x) => (y) { p = Erf(k) q = MatMul(p, p) y = Mul(x, q) }",
+        "Mul",
+        weights={"k": (3, 3)},
+    ),
+    fires(
+        "fold_constants",
+        "(float[N, 90] x) => (y) { t = Transpose(k) y = MatMul(x, t) }",
+        "MatMul",
+        weights={"k": (70, 90)},
+    ),
+    declines(
+        "fold_constants",
+        "(float[N, 90] x) => (y) { t = Transpose(k) p = MatMul(x, t) y = MatMul(p, k) }",
+        "larger",
+        weights={"k": (70, 90)},
+    ),
+    declines(
+        "fold_constants",
+        "(float[256] x) => (y) <int64[2] s = {256, 256}> { k = ConstantOfShape(s) y = Add(x, k) }",
+        "larger",
+    ),
+    declines(
+        "fold_constants",
+        """(float[2] x) => (y) <int8[2] q = {1, 2}, float step = {0.5}>
+        { k = DequantizeLinear(q, step) y = Add(x, k) }""",
+        "quantization",
+    ),
+    declines(
+        "fold_constants",
+        "(float[2] x) => (y) { r = RandomNormalLike<seed = 1.0>(k) y = Add(x, r) }",
+        "random",
+        weights={"k": (2,)},
+    ),
+    declines(
+        "fold_constants",
+        "(float[2] x) => (y) { y = Cast<to = 6>(k) }",
+        "undefined",
+        weights={"k": np.float32([1e20])},
+    ),
+    declines(
+        "fold_constants", "(float[2] x, float gain = {2}) => (y) { k = Neg(gain) y = Mul(x, k) }"
+    ),
+]
+
+
+@each(CASES)
+def test_rule(case):
+    case.verify()

@@ -1,0 +1,49 @@
+from tests.passes.cases import declines, each, fires
+
+CASES = [
+    fires(
+        "common_subexpression",
+        "(float[N] x, float[N] v) => (y) { a = Add(x, v) b = Add(v, x) y = Mul(a, b) }",
+        "Add Mul",
+    ),
+    fires(
+        "common_subexpression", "(float[N] x) => (a, b) { a = Abs(x) b = Abs(x) }", "Abs Identity"
+    ),
+    fires(
+        "common_subexpression",
+        """(float[2] x, bool c) => (a, y) { a = Abs(x) y = If(c) <
+        then_branch = t () => (float[2] p) { b = Abs(x) p = Neg(b) },
+        else_branch = e () => (float[2] q) { q = Neg(x) }> }""",
+        "Abs If Neg Neg",
+    ),
+    declines(
+        "common_subexpression",
+        """(float[2] x, bool c) => (y, a) { y = If(c) <
+        then_branch = t () => (float[2] p) { p = Abs(x) },
+        else_branch = e () => (float[2] q) { q = Abs(x) }> a = Abs(x) }""",
+    ),
+    declines(
+        "common_subexpression", "(float[N] x, float[N] v) => (a, b) { a = Sub(x, v) b = Sub(v, x) }"
+    ),
+    declines(
+        "common_subexpression",
+        "(float[5] x) => (a, b) { a = LeakyRelu<alpha = 0.0>(x) b = LeakyRelu<alpha = -0.0>(x) }",
+    ),
+    declines(
+        "common_subexpression",
+        "(float[N] x) => (a, b) { a = RandomUniformLike<seed = 1.0>(x) b = RandomUniformLike<seed = 1.0>(x) }",
+    ),
+    fires(
+        "same_sizes",
+        "(float[N, M] x) => (y) { e = Exp(x) a = Shape(x) b = Shape(e) y = Add(a, b) }",
+        "Shape Add",
+    ),
+    declines(
+        "same_sizes", "(float[?] x, float[?] v) => (y) { a = Shape(x) b = Shape(v) y = Add(a, b) }"
+    ),
+]
+
+
+@each(CASES)
+def test_rule(case):
+    case.verify()

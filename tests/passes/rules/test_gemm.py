@@ -1,0 +1,77 @@
+from tests.passes.cases import declines, each, fires
+
+
+def product(x):
+    return f"({x}) => (y) {{ p = MatMul(x, w) y = Add(c, p) }}"
+
+
+FLAT = """(float[N, M, 3] x) => (y) <int64[2] rows = {-1, 3}, int64[1] width = {2}> { f = Reshape(x, rows) g = Gemm<transB = 1>(f, w, c)
+    head = Shape<end = 2>(x) s = Concat<axis = 0>(head, width) y = Reshape<allowzero = 1>(g, s) }"""
+CASES = [
+    fires("matmul_add_to_gemm", product("float[N, 3] x"), "Gemm", weights={"w": (3, 2), "c": (2,)}),
+    declines(
+        "matmul_add_to_gemm",
+        product("float[N, 2, 3] x"),
+        "float matrices",
+        weights={"w": (3, 2), "c": (2,)},
+    ),
+    declines(
+        "matmul_add_to_gemm",
+        product("float[3] x"),
+        "float matrices",
+        weights={"w": (3, 2), "c": (2,)},
+    ),
+    declines(
+        "matmul_add_to_gemm", product("int32[2, 3] x, int32[3, 2] w, int32[2] c"), "float matrices"
+    ),
+    declines(
+        "matmul_add_to_gemm",
+        product("float[N, 3] x"),
+        "enlarge",
+        weights={"w": (3, 2), "c": (4, 2)},
+    ),
+    declines(
+        "matmul_add_to_gemm",
+        product("float[2, 3] x"),
+        "enlarge",
+        weights={"w": (3, 2), "c": (2, 1, 2)},
+    ),
+    fires(
+        "transpose_into_gemm",
+        "(float[3, N] x, float[2, 3] w) => (y) { a = Transpose(x) b = Transpose(w) y = MatMul(a, b) }",
+        "Gemm",
+    ),
+    fires(
+        "transpose_into_gemm",
+        "(float[3, 3] x) => (y) { a = Transpose(x) y = Gemm<transB = 1>(x, a) }",
+        "Gemm",
+    ),
+    declines(
+        "transpose_into_gemm",
+        "(float[3, 3] x) => (y) { a = Transpose<perm = [0, 1]>(x) y = MatMul(a, x) }",
+    ),
+    declines(
+        "transpose_into_gemm",
+        "(float[3, 3] x) => (y) { a = Transpose(x) y = MatMul(a, x) }",
+        "opset 11",
+        opset=9,
+    ),
+    fires("unflatten_matmul", FLAT, "MatMul Add", weights={"w": (2, 3), "c": (2,)}),
+    declines(
+        "unflatten_matmul",
+        FLAT.replace("transB = 1", "transB = 1, alpha = 2.0"),
+        "scales",
+        weights={"w": (2, 3), "c": (2,)},
+    ),
+    declines(
+        "unflatten_matmul",
+        FLAT.replace("head, width", "width, head"),
+        "leading sizes",
+        weights={"w": (2, 3), "c": (2,)},
+    ),
+]
+
+
+@each(CASES)
+def test_rule(case):
+    case.verify()

@@ -1,0 +1,125 @@
+import numpy as np
+
+from tests.passes.cases import declines, each, fires
+
+
+def stats(n):
+    return dict.fromkeys(("gain", "shift", "mean", "var"), (n,))
+
+
+def layer(first, second, x="float[N, 4, 5] x", outputs="y"):
+    return f"({x}) => ({outputs}) {{ t = {first} {second} }}"
+
+
+NORM, ROWS = "y = BatchNormalization<epsilon = 0.1>(t, gain, shift, mean, var)", "float[N, 4] x"
+CONV, DENSE = {"w": (6, 4, 2), "c": (6,)}, {"w": (4, 6), "c": (6,)}
+INTO, PROJECT = "channel_constant_into_weights", "u = Add(c, t) y = Div(u, k)"
+CASES = [
+    fires("batch_norm_into_weights", layer("Conv(x, w, c)", NORM), "Conv", weights=CONV | stats(6)),
+    fires(
+        "batch_norm_into_weights",
+        layer("ConvTranspose<group = 2>(x, w)", NORM),
+        "ConvTranspose",
+        weights={"w": (4, 3, 2)} | stats(6),
+    ),
+    fires(
+        "batch_norm_into_weights",
+        layer("Gemm<alpha = 2.0>(x, w, c)", NORM, ROWS),
+        "Gemm",
+        weights=DENSE | stats(6),
+    ),
+    fires(
+        "batch_norm_into_weights",
+        layer("Conv(x, w, c)", NORM + " z = Conv(x, w, c)", outputs="y, z"),
+        "Conv Conv",
+        weights=CONV | stats(6),
+    ),
+    declines(
+        "batch_norm_into_weights",
+        layer("Conv(x, w)", NORM + " z = Conv(x, w)", "float[1, 40, 5] x", "y, z"),
+        "shared",
+        weights={"w": (40, 40, 1)} | stats(40),
+    ),
+    declines(
+        "batch_norm_into_weights",
+        layer(
+            "Conv(x, w, c)",
+            NORM.replace("y =", "y, m, v =").replace("<", "<training_mode = 1, "),
+            "float[2, 4, 5] x",
+        ),
+        "own statistics",
+        weights=CONV | stats(6),
+    ),
+    declines(
+        "batch_norm_into_weights",
+        layer("Conv(x, w, c)", NORM, outputs="t, y"),
+        weights=CONV | stats(6),
+    ),
+    fires(
+        INTO,
+        layer("Conv(x, w)", "u = Sub(t, k) y = Mul(k, u)"),
+        "Conv",
+        weights=CONV | {"k": (6, 1)},
+    ),
+    fires(
+        INTO,
+        layer("Gemm<transB = 1>(x, w)", "y = Div(t, k)", ROWS),
+        "Gemm",
+        weights={"w": (6, 4), "k": (6,)},
+    ),
+    fires(INTO, layer("MatMul(x, w)", "y = Mul(t, k)"), "MatMul", weights={"w": (5, 3), "k": ()}),
+    declines(
+        INTO, layer("Conv(x, w)", "y = Mul(t, k)"), "another axis", weights=CONV | {"k": (4,)}
+    ),
+    declines(
+        INTO, layer("Conv(x, w)", "y = Add(t, k)"), "enlarges", weights=CONV | {"k": (1, 1, 1, 1)}
+    ),
+    declines(
+        INTO,
+        layer("MatMul(x, w)", "y = Mul(t, k)", "float16[N, 1] x"),
+        "fit their type",
+        weights={"w": np.float16([[1000]]), "k": np.float16(100)},
+    ),
+    fires(
+        "scale_into_projection",
+        layer("MatMul(x, w)", PROJECT, "float[N, 2, 4] x"),
+        "MatMul Add",
+        weights=DENSE | {"k": ()},
+    ),
+    declines(
+        "scale_into_projection",
+        layer("MatMul(x, w)", PROJECT, "float[N, 2, 4] x"),
+        "another axis",
+        weights=DENSE | {"k": (2, 1)},
+    ),
+    fires(
+        "channel_constant_into_batch_norm",
+        layer("Relu(x)", NORM.replace("y =", "u =") + " v = Mul(u, k) y = Add(v, k)"),
+        "Relu BatchNormalization",
+        weights=stats(4) | {"k": (4, 1)},
+    ),
+    declines(
+        "channel_constant_into_batch_norm",
+        layer("Relu(x)", NORM.replace("y =", "u =") + " y = Mul(u, k)"),
+        "another axis",
+        weights=stats(4) | {"k": (5,)},
+    ),
+    fires(
+        "zero_bias",
+        layer("Conv(x, w, c)", "y = Neg(t)"),
+        "Conv Neg",
+        weights=CONV | {"c": np.zeros(6, np.float32)},
+    ),
+    declines(
+        "zero_bias",
+        layer("Gemm(x, w, c)", "y = Neg(t)", ROWS),
+        "opset 11",
+        opset=9,
+        weights=DENSE | {"c": np.zeros(6, np.float32)},
+    ),
+]
+
+
+@each(CASES)
+def test_rule(case):
+    case.verify()

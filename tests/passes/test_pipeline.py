@@ -1,0 +1,158 @@
+import importlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper, numpy_helper
+
+import graphopt
+from graphopt.ir.serialize import to_proto
+from graphopt.parsers.onnx import read_proto
+from graphopt.passes.options import Options
+from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.rules import RULES
+from tests.random_graphs import check_optimizer
+from tests.support import MODELS, assert_equivalent, operators, parse
+
+
+def optimized(model, **options):
+    after = graphopt.optimize(model, check=False, **options)
+    assert_equivalent(model, after)
+    return after
+
+
+def test_every_rule_has_a_law_a_case_that_fires_and_one_that_declines():
+    files = (Path(__file__).parent / "rules").glob("test_*.py")
+    modules = [importlib.import_module(f"tests.passes.rules.{file.stem}") for file in files]
+    covered = {(case.rule, case.fires) for module in modules for case in module.CASES}
+    assert covered == {(name, fires) for name in RULES for fires in (True, False)}
+    assert all(rule.law for rule in RULES.values())
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_random_graphs_keep_their_results_and_settle(seed):
+    once = check_optimizer(seed)
+    assert operators(graphopt.optimize(once, check=False)) == operators(once)
+
+
+def test_fuel_stops_at_each_prefix_of_the_same_rewrites_with_a_right_model():
+    before = onnx.load(MODELS / "convnet.onnx")
+    steps = optimize_in_place(read_proto(before), Options()).steps
+    assert len(steps) > 5
+    for fuel in range(len(steps) + 1):
+        model = read_proto(before)
+        assert optimize_in_place(model, Options(fuel=fuel)).steps == steps[:fuel]
+        assert_equivalent(before, to_proto(model))
+
+
+def test_the_argument_is_left_alone_and_the_result_is_reproducible():
+    proto = onnx.load(MODELS / "encoder.onnx")
+    model = ir.from_proto(onnx.load(MODELS / "encoder.onnx"))
+    results = [graphopt.optimize(proto), graphopt.optimize(proto), graphopt.optimize(model)]
+    assert proto == onnx.load(MODELS / "encoder.onnx")
+    assert len(model.graph) == len(proto.graph.node)
+    assert results[0].SerializeToString() == results[1].SerializeToString()
+    assert len(results[2].graph) == len(results[0].graph.node) < len(proto.graph.node)
+
+
+def test_every_input_and_output_keeps_its_name_place_and_type():
+    before = parse("""(float[3] x, float[1] unused) => (float[3] b, float[3] a, float[3] c, float[3] x, float[3] copy, float[2] k, float[3] a)
+        <float[2] w = {1, 2}> { a = Relu(x) b = Relu(x) c = Identity(a) copy = Identity(x) k = Neg(w) }""")
+    after = optimized(before)
+    onnx.checker.check_model(after, full_check=True)
+    assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
+
+
+def test_metadata_survives():
+    before = parse("(float[N] x) => (float[N] y) { t = Identity(x) y = Sigmoid(t) }")
+    before.doc_string, before.model_version = "Tells cats from dogs.", 7
+    helper.set_model_props(before, {"labels": "cat,dog"})
+    after = optimized(before)
+    assert (after.doc_string, after.model_version, after.metadata_props) == (
+        before.doc_string,
+        7,
+        before.metadata_props,
+    )
+
+
+def test_dead_code_goes_but_what_a_subgraph_captures_stays():
+    after = optimized(
+        parse("""(float[2] x, bool c) => (y) <float[2] k = {1, 2}, float[2] spare = {3, 4}> {
+        dead = Add(x, spare) alias = Identity(x) live = Add(x, k)
+        y = If(c) <then_branch = t () => (float[2] p) { p = Identity(alias) },
+                   else_branch = e () => (float[2] q) { unused = Exp(dead) q = Neg(live) }> }""")
+    )
+    assert operators(after) == "Add If Identity Neg"
+    assert [tensor.name for tensor in after.graph.initializer] == ["k"]
+
+
+def test_a_loop_input_hides_an_outer_constant_of_its_name():
+    after = optimized(
+        parse("""(float[2] x) => (y, z) <float[2] k = {1, 1}, int64 trips = {3}, bool yes = {1}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[2] k) => (bool more, float[2] next) {
+            more = Identity(go) product = Mul(x, k) next = Neg(product) }>
+        z = Add(x, k) }""")
+    )
+    assert "Mul" in operators(after)
+
+
+def test_an_initializer_that_is_an_input_is_only_a_default():
+    before = parse("(float[3] x, float gain = {1}) => (y) { y = Mul(x, gain) }")
+    x = np.float32([1, 2, 3])
+    assert_equivalent(
+        before, optimized(before), [{"x": x}, {"x": x, "gain": np.array(5, np.float32)}]
+    )
+
+
+def test_before_ir_version_4_such_an_initializer_is_a_weight():
+    before = parse("(float[3] x, float gain = {1}) => (y) { t = Mul(x, gain) y = Neg(t) }", 7)
+    before.ir_version = 3
+    after = optimized(before)
+    assert (operators(after), [value.name for value in after.graph.input]) == ("Neg", ["x"])
+
+
+def test_unknown_operators_stay_even_with_a_standard_name_constant_inputs_or_a_twin():
+    before = parse(
+        """(float[3] x) => (float[3] y) <float[3] k = {1, 2, 3}> {
+        a = com.example.Identity(x) b = Identity(a) c = com.example.Neg(k)
+        d = com.example.Sample(b) e = com.example.Sample(b) y = com.example.Combine(c, d, e) }""",
+        domains=', "com.example": 1',
+    )
+    assert operators(graphopt.optimize(before)) == "Identity Neg Sample Sample Combine"
+
+
+def test_a_sparse_initializer_stays_sparse():
+    before = parse("(float[N, 3] x) => (y) { n = Neg(w) y = Add(x, n) }")
+    parts = numpy_helper.from_array(np.float32([2]), "w"), numpy_helper.from_array(np.int64([1]))
+    before.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [3]))
+    assert optimized(before).graph.sparse_initializer == before.graph.sparse_initializer
+
+
+def test_equal_weights_are_stored_once_and_nearly_equal_ones_are_not():
+    weight = np.ones((40, 40), np.float32)
+    other = weight.copy()
+    other[-1, -1] = 2
+    before = parse(
+        "(float[N, 40] x) => (y) { p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c) }",
+        a=weight,
+        b=weight,
+        c=other,
+    )
+    assert len(optimized(before).graph.initializer) == 2
+    assert len(optimized(before, skip=["share_weights"]).graph.initializer) == 3
+
+
+def test_a_node_that_can_only_fail_is_left_as_it_is():
+    before = parse(
+        "(float[2, 3] x) => (y) <int64[1] s = {5}> { t = Reshape(x, s) y = Transpose<perm = [7]>(t) }"
+    )
+    assert operators(graphopt.optimize(before)) == "Reshape Transpose"
+
+
+def test_a_model_with_training_graphs_is_left_as_it_is(caplog):
+    before = parse("(float[N] x) => (y) { t = Identity(x) y = Neg(t) }")
+    before.training_info.add()
+    assert operators(optimized(before)) == "Identity Neg"
+    assert "training graphs" in caplog.text

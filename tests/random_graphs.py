@@ -1,0 +1,296 @@
+"""Seeded random graphs, rich in what the rules match. Each step is kept only if the graph runs.
+
+python -m tests.random_graphs FIRST_SEED COUNT [triton]
+"""
+
+import random
+import sys
+import traceback
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+import graphopt
+from tests.support import MAX, assert_equivalent, assert_same, feeds_for, make_feed, run
+
+TYPES = [TensorProto.FLOAT] * 4 + [TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL]
+
+
+class Generator:
+    def __init__(self, seed):
+        self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.opset = self.rng.choice([11, 13, 15, 18, 21, 24])
+        self.nodes, self.weights, self.inputs = [], [], []
+        for name in ("x", "v")[: self.rng.randint(1, 2)]:
+            shape = [
+                self.rng.choice([1, 2, 3, 4, 6, "N", "N", "M"])
+                for _ in range(self.rng.randint(1, 4))
+            ]
+            self.inputs.append(helper.make_tensor_value_info(name, self.rng.choice(TYPES), shape))
+        self.feed = make_feed(self.model([]), (3, 4, 5, 6))
+        self.values = dict(self.feed)
+
+    def model(self, outputs):
+        ports = [onnx.ValueInfoProto(name=name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "random", self.inputs, ports, self.weights)
+        return helper.make_model(
+            graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)]
+        )
+
+    def generate(self):
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
+        for _ in range(self.rng.randint(3, 14)):
+            kept = len(self.nodes)
+            name = self.pick()
+            try:
+                result = self.rng.choice(steps)(name, self.values[name])
+                (value,) = run(self.model([result]), self.feed)
+                assert (
+                    0 < value.size <= 4096
+                    and value.ndim <= 5
+                    and np.abs(value).max(initial=0) < 1e4
+                )
+                self.values[result] = value
+            except Exception:
+                del self.nodes[kept:]
+        read = {name for node in self.nodes for name in node.input}
+        ends = [name for name in self.values if name not in read or self.rng.random() < 0.1]
+        return self.model(ends or list(self.values)[-1:])
+
+    def pick(self, like=None):
+        names = [n for n, v in self.values.items() if like is None or v.dtype == like.dtype]
+        return names[-1] if self.rng.random() < 0.65 else self.rng.choice(names)
+
+    def node(self, op, *inputs, outputs=1, **attributes):
+        names = [f"t{len(self.nodes)}_{index}" for index in range(outputs)]
+        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
+        return names[0] if outputs == 1 else names
+
+    def constant(self, values, dtype=np.int64):
+        name = f"c{len(self.weights)}"
+        self.weights.append(numpy_helper.from_array(np.asarray(values).astype(dtype), name))
+        return name
+
+    def weight(self, *shape):
+        return self.constant(self.numbers.uniform(0.5, 1.5, shape), np.float32)
+
+    def with_axes(self, op, x, axes, **attributes):
+        if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.node(op, x, self.constant(axes), **attributes)
+        return self.node(op, x, axes=axes, **attributes)
+
+    def axis(self, value):
+        return self.rng.randrange(-value.ndim, value.ndim)
+
+    def operand(self, value):
+        if self.rng.random() < 0.4:
+            return self.pick(value)
+        shape = [
+            self.rng.choice([1, size]) for size in value.shape[self.rng.randint(0, value.ndim) :]
+        ]
+        fill = self.rng.choice([0, 1, 1, 2, None])
+        numbers = self.numbers.integers(-2, 4, shape) if fill is None else np.full(shape, fill)
+        return self.constant(numbers, value.dtype)
+
+    def size_of(self, name):
+        index = self.constant(self.axis(self.values[name]))
+        return self.with_axes(
+            "Unsqueeze", self.node("Gather", self.node("Shape", name), index), [0]
+        )
+
+    def step_unary(self, x, value):
+        return self.node(
+            self.rng.choice(["Neg", "Abs", "Relu", "Identity", "Not", "Tanh", "Sigmoid"]), x
+        )
+
+    def step_binary(self, x, value):
+        ops = ["And", "Or", "Xor"] if value.dtype == bool else ["Add", "Sub", "Mul", "Mul", "Max"]
+        operands = [x, self.operand(value)]
+        return self.node(self.rng.choice(ops), *operands[:: self.rng.choice([1, -1])])
+
+    step_more_binary = step_yet_more_binary = step_binary
+
+    def step_divide(self, x, value):
+        return self.node(
+            self.rng.choice(["Div", "Mod"]),
+            x,
+            self.constant(self.rng.choice([1, 2, -2]), value.dtype),
+        )
+
+    def step_where(self, x, value):
+        test = self.node("Less", self.pick(np.int64(0)), self.constant(self.rng.randint(0, 3)))
+        return self.node(
+            "Where", self.rng.choice([test, self.node("Not", test)]), x, self.operand(value)
+        )
+
+    def step_cast(self, x, value):
+        exact = [TensorProto.FLOAT, TensorProto.DOUBLE]  # Truncation would magnify rounding.
+        return self.node("Cast", x, to=self.rng.choice(exact if value.dtype.kind == "f" else TYPES))
+
+    def step_shape(self, x, value):
+        return self.node(self.rng.choice(["Shape", "Shape", "Size"]), x)
+
+    def step_reshape(self, x, value):
+        target = [
+            self.rng.choice([0, size]) for size in value.shape[: self.rng.randint(0, value.ndim)]
+        ]
+        tail = [-1, *self.rng.choice([[], [], [1], [2], [3]])]
+        return self.node("Reshape", x, self.constant(target + tail[:: self.rng.choice([1, -1])]))
+
+    def step_computed_shape(self, x, value):
+        sizes = [
+            self.size_of(self.rng.choice([x, x, self.pick()]))
+            for _ in range(self.rng.randint(1, 2))
+        ]
+        if self.rng.random() < 0.3:
+            sizes[0] = self.node(
+                self.rng.choice(["Add", "Sub", "Mul", "Div"]), sizes[0], self.constant([2])
+            )
+        op = self.rng.choice(["Reshape", "Reshape", "Expand"])
+        sizes.insert(self.rng.randint(0, len(sizes)), self.constant([-1 if op == "Reshape" else 1]))
+        return self.node(op, x, self.node("Concat", *sizes, axis=0))
+
+    def step_like(self, x, value):
+        op = self.rng.choice(["Reshape", "Expand"])
+        zeros = (
+            {"allowzero": self.rng.randint(0, 1)} if op == "Reshape" and self.opset >= 14 else {}
+        )
+        return self.node(op, x, self.node("Shape", self.pick()), **zeros)
+
+    def step_unit_axis(self, x, value):
+        return self.with_axes(self.rng.choice(["Squeeze", "Unsqueeze"]), x, [self.axis(value)])
+
+    def step_flatten(self, x, value):
+        return self.node("Flatten", x, axis=self.axis(value))
+
+    def step_transpose(self, x, value):
+        return self.node("Transpose", x, perm=self.rng.sample(range(value.ndim), value.ndim))
+
+    def step_there_and_back(self, x, value):
+        perm = self.rng.sample(range(value.ndim), value.ndim)
+        step = self.rng.choice(
+            [
+                self.step_unary,
+                self.step_binary,
+                self.step_reduce,
+                self.step_softmax,
+                self.step_slice,
+                self.step_concat,
+            ]
+        )
+        inner = step(self.node("Transpose", x, perm=perm), value.transpose(perm))
+        return self.node("Transpose", inner, perm=np.argsort(perm).tolist())
+
+    def step_slice(self, x, value):
+        bounds = [
+            self.constant([self.rng.choice(c)])
+            for c in ([0, 0, 1, -1, -2, 5], [1, 2, -1, MAX, MAX, -MAX])
+        ]
+        if self.rng.random() < 0.3:
+            bounds[self.rng.randint(0, 1)] = self.node(
+                "Sub", self.size_of(self.pick()), self.constant([self.rng.randint(0, 2)])
+            )
+        step = self.constant([self.rng.choice([1, 1, 1, 2, -1])])
+        return self.node("Slice", x, *bounds, self.constant([self.axis(value)]), step)
+
+    def step_concat(self, x, value):
+        return self.node("Concat", x, self.rng.choice([x, self.pick(value)]), axis=self.axis(value))
+
+    def step_split(self, x, value):
+        axis = self.axis(value)
+        pieces = self.node(
+            "Split", x, outputs=2, axis=axis, **({"num_outputs": 2} if self.opset >= 18 else {})
+        )
+        return self.rng.choice(
+            [pieces[1], self.node("Concat", *pieces[:: self.rng.choice([1, -1])], axis=axis)]
+        )
+
+    def step_gather(self, x, value):
+        picks = self.rng.choice([0, -1, [0], [0, 1], [1, 0], [[0], [-1]]])
+        return self.node("Gather", x, self.constant(picks), axis=self.axis(value))
+
+    def step_pad(self, x, value):
+        return self.node(
+            "Pad", x, self.constant([self.rng.choice([0, 0, 0, 1]) for _ in range(2 * value.ndim)])
+        )
+
+    def step_clip(self, x, value):
+        return self.node(
+            "Clip",
+            x,
+            *(self.constant(self.rng.choice(c), value.dtype) for c in ([-1, 0], [0, 1, 6])),
+        )
+
+    def step_reduce(self, x, value):
+        op = self.rng.choice(
+            ["ReduceSum", "ReduceMean" if value.dtype.kind == "f" else "ReduceSum", "ReduceMax"]
+        )
+        return self.with_axes(op, x, [self.axis(value)], keepdims=self.rng.randint(0, 1))
+
+    def step_softmax(self, x, value):
+        return self.node("Softmax", x, axis=self.axis(value))
+
+    def step_linear(self, x, value):
+        width = self.rng.choice([1, 2, 4])
+        results = [
+            self.node("MatMul", x, self.weight(value.shape[-1], width))
+            for _ in range(self.rng.choice([1, 1, 3]))
+        ]
+        results = [self.node("Add", result, self.weight(width)) for result in results]
+        return results[0] if len(results) == 1 else self.node("Max", *results)
+
+    def step_product(self, x, value):
+        perm = [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]
+        return self.node("MatMul", x, self.node("Transpose", self.pick(value), perm=perm))
+
+    def step_conv(self, x, value):
+        kernel = [self.rng.randint(1, 2)] * (value.ndim - 2)
+        result = self.node("Conv", x, self.weight(2, value.shape[1], *kernel))
+        return self.rng.choice(
+            [result, self.node("BatchNormalization", result, *(self.weight(2) for _ in range(4)))]
+        )
+
+    def step_branch(self, x, value):
+        def branch(op):
+            name = f"{op}{len(self.nodes)}"
+            return helper.make_graph(
+                [helper.make_node(op, [x], [name])], name, [], [onnx.ValueInfoProto(name=name)]
+            )
+
+        test = self.node("Less", self.size_of(self.pick()), self.constant([3]))
+        return self.node("If", test, then_branch=branch("Identity"), else_branch=branch("Neg"))
+
+
+def check_optimizer(seed):
+    before = Generator(seed).generate()
+    after = graphopt.optimize(before, check=False)
+    assert_equivalent(before, after)
+    return after
+
+
+def check_kernels(seed):
+    model = Generator(seed).generate()
+    program = graphopt.compile(model, backend="triton")
+    for feed in feeds_for(model)[::2]:
+        try:
+            want = run(model, feed)
+        except Exception:
+            continue
+        got = program.run(feed)
+        assert_same([got[output.name] for output in model.graph.output], want)
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:3])
+    for seed in range(first, first + count):
+        try:
+            (check_kernels if "triton" in sys.argv else check_optimizer)(seed)
+        except Exception as error:
+            print(
+                seed,
+                type(error).__name__,
+                traceback.extract_tb(error.__traceback__)[-1][:2],
+                " ".join(str(error).split())[:200],
+                flush=True,
+            )
