@@ -6,17 +6,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from graphopt.errors import GraphoptError, MismatchError, UnsupportedError
+from graphopt.version import __version__
 
 if TYPE_CHECKING:
     from graphopt.api import CheckResult, Program, check, compile, load, optimize, save
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckResult",
     "GraphoptError",
     "MismatchError",
     "Program",
     "UnsupportedError",
+    "__version__",
     "check",
     "compile",
     "load",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -13,12 +13,14 @@ import onnx_ir as ir
 from graphopt.accuracy.compare import CheckResult
 from graphopt.accuracy.reference import Reference
 from graphopt.accuracy.verified import optimize_verified
-from graphopt.errors import about
+from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
 from graphopt.ir import saving
 from graphopt.ir.serialize import to_proto
 from graphopt.parsers.source import ModelLike, Source
-from graphopt.passes.options import Options
+from graphopt.passes.interface import Interface
+from graphopt.passes.options import Options, Pass
+from graphopt.passes.rule import Rule
 from graphopt.runtime.bundle import is_bundle, opened_bundle
 from graphopt.runtime.program import Program, make_program
 
@@ -37,52 +39,67 @@ def save(model: ir.Model | onnx.ModelProto, path: PathLike) -> None:
     saving.save(model if isinstance(model, ir.Model) else Source(model).load(), path)
 
 
-@overload
-def optimize(
-    model: onnx.ModelProto,
-    *,
-    check: bool = ...,
-    feed: Mapping[str, Any] | None = ...,
-    fast_math: bool = ...,
-    skip: Iterable[str] = ...,
-) -> onnx.ModelProto: ...
+class _Settings(TypedDict, total=False):
+    check: bool
+    feed: Mapping[str, Any] | None
+    opset: int | None
+    target: Literal["onnx", "onnxruntime"]
+    fp16: bool
+    fast_math: bool
+    input_shapes: Mapping[str, Sequence[int | str]] | None
+    dims: Mapping[str, int] | None
+    inputs: Iterable[str]
+    outputs: Iterable[str]
+    skip: Iterable[str]
+    rules: Iterable[Rule]
+    passes: Iterable[Pass]
 
 
 @overload
-def optimize(
-    model: ir.Model | PathLike,
-    *,
-    check: bool = ...,
-    feed: Mapping[str, Any] | None = ...,
-    fast_math: bool = ...,
-    skip: Iterable[str] = ...,
-) -> ir.Model: ...
+def optimize(model: onnx.ModelProto, **settings: Unpack[_Settings]) -> onnx.ModelProto: ...
 
 
-def optimize(
+@overload
+def optimize(model: ir.Model | PathLike, **settings: Unpack[_Settings]) -> ir.Model: ...
+
+
+def optimize(  # type: ignore[misc]
     model: ModelLike,
     *,
     check: bool = True,
     feed: Mapping[str, Any] | None = None,
+    opset: int | None = None,
+    target: Literal["onnx", "onnxruntime"] = "onnx",
+    fp16: bool = False,
     fast_math: bool = False,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
     skip: Iterable[str] = (),
+    rules: Iterable[Rule] = (),
+    passes: Iterable[Pass] = (),
 ) -> ir.Model | onnx.ModelProto:
     """A simpler model with the same results. The argument is left as it is.
 
     With `check`, both models run in ONNX Runtime on `feed` or on made-up inputs. A rewrite that
-    changes the results is left out; if the original cannot run, a warning is logged.
+    changes the results is left out; if the original cannot run, a warning is logged. The other
+    settings are the command line's flags; `rules` and `passes` add your own.
     """
-    source = Source(model)
+    if target not in ("onnx", "onnxruntime"):
+        raise GraphoptError(f"unknown target {quote(target)}; choose onnx or onnxruntime")
     options = Options(
-        fast_math=fast_math, skip=frozenset([skip] if isinstance(skip, str) else skip)
+        target, opset, fp16, fast_math, tuple(rules), tuple(passes), frozenset(_names(skip))
     )
-    with about(source.path):
-        result = optimize_verified(
-            source.load, options, check=check, feed=feed, file=source.binary_file
-        )
+    interface = Interface(input_shapes or {}, dims or {}, _names(inputs), _names(outputs))
+    result = optimize_verified(Source(model), options, interface, check=check, feed=feed)
     if result.unchecked:
         _log.warning("the result is unchecked: %s", result.unchecked)
     return to_proto(result.model) if isinstance(model, onnx.ModelProto) else result.model
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def compile(model: ModelLike, *, backend: Backend = "auto", fallback: bool = True) -> Program:

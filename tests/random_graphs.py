@@ -1,6 +1,6 @@
 """Seeded random graphs, rich in what the rules match. Each step is kept only if the graph runs.
 
-python -m tests.random_graphs FIRST_SEED COUNT [triton]
+python -m tests.random_graphs FIRST_SEED COUNT optimizer|conversion|kernels
 """
 
 import random
@@ -269,6 +269,20 @@ def check_optimizer(seed):
     return after
 
 
+def check_conversion(seed):
+    before, opset = (
+        Generator(seed).generate(),
+        random.Random(seed).choice([9, 11, 13, 17, 18, 21, 24]),
+    )
+    try:
+        after = graphopt.optimize(before, check=False, opset=opset)
+    except graphopt.UnsupportedError:
+        assert opset < before.opset_import[0].version
+        return
+    assert after.opset_import[0].version == opset
+    assert_equivalent(before, after)
+
+
 def check_kernels(seed):
     model = Generator(seed).generate()
     program = graphopt.compile(model, backend="triton")
@@ -282,10 +296,11 @@ def check_kernels(seed):
 
 
 if __name__ == "__main__":
+    check = globals()[f"check_{sys.argv[3]}"]
     first, count = map(int, sys.argv[1:3])
     for seed in range(first, first + count):
         try:
-            (check_kernels if "triton" in sys.argv else check_optimizer)(seed)
+            check(seed)
         except Exception as error:
             print(
                 seed,

@@ -12,8 +12,8 @@ from graphopt.errors import quote
 from graphopt.ir.weights import Array
 
 _TOLERANCE_BY_BYTES = {1: 0.25, 2: 2e-2, 4: 1e-3, 8: 1e-6}
-QUANTIZED_TOLERANCE = 2e-2
-"""Quantization turns a change in the last bit into a whole step, so it is judged on average."""
+COARSE_TOLERANCE = 2e-2
+"""Quantization and float16 turn a last-bit change into a whole step, so the average counts."""
 
 _CHUNK = 1 << 18
 
@@ -59,13 +59,13 @@ def worst(errors: list[OutputError]) -> OutputError:
     return max(errors, key=lambda error: (not error.ok, error.relative))
 
 
-def compare(name: str, got: Any, want: Any, *, quantized: bool = False) -> OutputError:
+def compare(name: str, got: Any, want: Any, *, coarse: bool = False) -> OutputError:
     if isinstance(want, dict) and isinstance(got, dict) and got.keys() == want.keys():
         got, want = np.array([got[key] for key in want]), np.array(list(want.values()))
         if want.dtype.kind == "f":  # Maps hold float32, which Python widened.
             got, want = got.astype(np.float32), want.astype(np.float32)
     if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
-        pairs = [compare(name, *pair, quantized=quantized) for pair in zip(got, want)]
+        pairs = [compare(name, *pair, coarse=coarse) for pair in zip(got, want)]
         return worst(pairs or [OutputError(name, True)])
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
         same = got is None and want is None
@@ -75,14 +75,14 @@ def compare(name: str, got: Any, want: Any, *, quantized: bool = False) -> Outpu
         return OutputError(name, False, problem=f"it is {have}, not {need}")
     if want.dtype.kind in "biuOSU":
         wrong = int(np.count_nonzero(got != want))
-        if wrong and quantized and want.itemsize == 1 and want.dtype.kind in "iu":
+        if wrong and coarse and want.itemsize == 1 and want.dtype.kind in "iu":
             wrong = int(np.count_nonzero(abs(got.astype(int) - want) > 1))
         problem = f"{wrong:,} of {want.size:,} elements differ" if wrong else ""
         return OutputError(name, not wrong, problem=problem)
-    return _compare_floats(name, got.reshape(-1), want.reshape(-1), quantized)
+    return _compare_floats(name, got.reshape(-1), want.reshape(-1), coarse)
 
 
-def _compare_floats(name: str, got: Array, want: Array, quantized: bool) -> OutputError:
+def _compare_floats(name: str, got: Array, want: Array, coarse: bool) -> OutputError:
     finite = np.isfinite(want)
     if not (finite.all() and np.isfinite(got).all()):
         unusual = np.array_equal(got[~finite], want[~finite], equal_nan=True)
@@ -100,7 +100,7 @@ def _compare_floats(name: str, got: Array, want: Array, quantized: bool) -> Outp
         relative = max(relative, float((gap / (abs(reference) + typical)).max()))
         squares += float(np.square(gap / typical).sum())
     tolerance = _TOLERANCE_BY_BYTES.get(want.itemsize, 0)
-    on_average = quantized and math.sqrt(squares / want.size) <= QUANTIZED_TOLERANCE
+    on_average = coarse and math.sqrt(squares / want.size) <= COARSE_TOLERANCE
     return OutputError(name, relative <= tolerance or on_average, absolute, relative)
 
 

@@ -31,11 +31,19 @@ class Reference:
     """Starts running the original at once, on another thread, and then lets go of `model`."""
 
     def __init__(
-        self, model: ir.Model, file: Path | None = None, feed: Mapping[str, Any] | None = None
+        self,
+        model: ir.Model,
+        file: Path | None = None,
+        feed: Mapping[str, Any] | None = None,
+        *,
+        coarse: bool = False,
     ) -> None:
-        """`file`, if given, holds `model` in a form that ONNX Runtime reads."""
+        """`file`, if given, holds `model` in a form that ONNX Runtime reads.
+
+        `coarse` allows for a result that computes in fewer bits.
+        """
         self._names = [value.name or "" for value in model.graph.outputs]
-        self._quantized = any("Quantize" in node.op_type for node in _all_nodes(model))
+        self._coarse = coarse or any("Quantize" in node.op_type for node in _all_nodes(model))
         self._cases: Future[Cases] = Future()
         source: InputPlan | Feed
         try:
@@ -79,7 +87,7 @@ class Reference:
                 return self._failure(f"the run fails: {cause(error)}")
             for name, want in wanted.items():
                 errors[name].append(
-                    compare(name, results[name], want, quantized=self._quantized)
+                    compare(name, results[name], want, coarse=self._coarse)
                     if name in results
                     else OutputError(name, False, problem="it is missing")
                 )

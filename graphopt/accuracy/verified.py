@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,12 @@ import onnx_ir as ir
 from graphopt import progress
 from graphopt.accuracy.compare import CheckResult
 from graphopt.accuracy.reference import Reference
-from graphopt.errors import MismatchError, UnsupportedError
+from graphopt.errors import MismatchError, UnsupportedError, about
 from graphopt.files import PathLike
-from graphopt.ir.nodes import op_of, walk
+from graphopt.ir.nodes import op_of, opset_of, walk
 from graphopt.ir.saving import TEXT_FORMATS, staged, weight_bytes
+from graphopt.parsers.source import Source
+from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.trace import Step, Trace
@@ -47,22 +50,37 @@ def count_operators(model: ir.Model) -> Counter[str]:
 
 
 def optimize_verified(
-    load: Callable[[], ir.Model],
+    source: Source,
     options: Options,
+    interface: Interface,
     *,
     check: bool,
     feed: Mapping[str, Any] | None = None,
-    file: Path | None = None,
     output: PathLike | None = None,
 ) -> Optimized:
-    """`load` gives a fresh copy of the original each time; `file` holds it for ONNX Runtime.
+    """The result is saved to `output` only once that very file has passed the check."""
 
-    The result is saved to `output` only once the very file has passed the check.
-    """
+    def load() -> ir.Model:
+        return interface.apply(source.load())
+
     progress.report("reading")
-    model = load()
-    before = count_operators(model), weight_bytes(model)
-    reference = Reference(model, file, feed) if check else None
+    with about(source.path):
+        model, reference = load(), None
+        if check:
+            file = None if interface else source.binary_file
+            reference = Reference(model, file, feed, coarse=options.fp16)
+        return _optimize_until_right(model, load, options, reference, output)
+
+
+def _optimize_until_right(
+    model: ir.Model,
+    load: Callable[[], ir.Model],
+    options: Options,
+    reference: Reference | None,
+    output: PathLike | None,
+) -> Optimized:
+    """`load` gives a fresh copy of `model` for each further attempt."""
+    before, original_opset = (count_operators(model), weight_bytes(model)), opset_of(model)
     left_out: list[Step] = []
     try:
         while True:
@@ -70,6 +88,9 @@ def optimize_verified(
             if _deliver(result, reference, output):
                 return result
             assert reference is not None
+            if lower := _opset_that_loads(options, result, original_opset):
+                options, model = replace(options, opset=lower), load()
+                continue
             guilty = _first_fault(load, options, reference, result)
             _log.warning(
                 "rule %s at %s changed the results, and is left out (%s)",
@@ -108,6 +129,20 @@ def _passes(result: Optimized, reference: Reference | None, file: Path | None) -
         return True
     result.check = reference.check_model(result.model, file)
     return result.check.ok
+
+
+def _opset_that_loads(options: Options, result: Optimized, original: int) -> int | None:
+    """ONNX Runtime lacks the newer versions of some operators, such as the random ones."""
+    missing = re.search(r"implementation for (\w+)\((\d+)\)", str(result.check))
+    if missing is None or not original < int(missing[2]) <= (options.opset or 0):
+        return None
+    lower = int(missing[2]) - 1
+    _log.warning(
+        "ONNX Runtime cannot run %s in opset %d, so the result has opset %d; "
+        "turn the check off to get opset %d all the same",
+        missing[1], options.opset, lower, options.opset,
+    )  # fmt: skip
+    return lower
 
 
 def _first_fault(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from graphopt import __version__
-from graphopt.errors import GraphoptError, printable
+from graphopt.errors import GraphoptError, printable, quote
+from graphopt.version import __version__
 
 _COMMANDS = {
     "check": "compare two models, or a model with its optimized or compiled self",
@@ -46,6 +47,25 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX file, binary or text")
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="may be MODEL itself")
+    add("--opset", type=int, metavar="N", help="convert to this opset, and use its fused operators")
+    add(
+        "--target",
+        choices=("onnx", "onnxruntime"),
+        default="onnx",
+        help="onnxruntime: also use its own operators",
+    )
+    add("--fp16", action="store_true", help="compute in float16 where the range allows")
+    add(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,h,w",
+        help="set an input's shape; a name is a dynamic size",
+    )
+    add("--dim", type=_dims, action="extend", default=[], metavar="NAME=N", help="fix a named size")
+    add("--inputs", type=_names, default=[], metavar="A,B", help="start the graph at these values")
+    add("--outputs", type=_names, default=[], metavar="C,D", help="end the graph at these values")
     add("--fast-math", action="store_true", help="assume no NaN, infinity or signed zero")
     add("--skip", type=_names, action="extend", default=[], metavar="RULE", help="leave a rule out")
     checking = parser.add_mutually_exclusive_group().add_argument
@@ -85,6 +105,24 @@ def _rules(parser: argparse.ArgumentParser) -> None:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, equals, sizes = text.rpartition("=")
+    if not equals or not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=1,3,h,w, not {quote(text)}")
+    entries = ["-1" if size == "?" else size for size in _names(sizes)]
+    for size in entries:
+        if not re.fullmatch(r"-1|[0-9]{1,18}|[^\W\d].*", size):
+            raise argparse.ArgumentTypeError(f"{quote(size)} is neither a size nor a name")
+    return name, [int(size) if size[0] in "-0123456789" else size for size in entries]
+
+
+def _dims(text: str) -> list[tuple[str, int]]:
+    pairs = [entry.rpartition("=") for entry in _names(text)]
+    if not pairs or not all(name and re.fullmatch(r"[0-9]{1,18}", size) for name, _, size in pairs):
+        raise argparse.ArgumentTypeError(f"expected NAME=N, not {quote(text)}")
+    return [(name, int(size)) for name, _, size in pairs]
 
 
 _GRAMMARS = {

@@ -14,9 +14,11 @@ from graphopt.accuracy.compare import CheckResult
 from graphopt.accuracy.verified import count_operators, optimize_verified
 from graphopt.cli.display import size, table
 from graphopt.errors import GraphoptError, about, printable
+from graphopt.ir.nodes import opset_of
 from graphopt.ir.saving import weight_bytes
 from graphopt.parsers.source import Source
 from graphopt.passes.catalog import catalog, reference_page
+from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.runtime.feeds import read_feed, write_arrays
 
@@ -28,19 +30,25 @@ class Report(NamedTuple):
 
 
 def optimize(arguments: Namespace) -> Report:
-    source = Source(arguments.model)
-    options = Options(fast_math=arguments.fast_math, skip=frozenset(arguments.skip))
-    feed = _feed(arguments)
+    options = Options(
+        target=arguments.target,
+        opset=arguments.opset,
+        fp16=arguments.fp16,
+        fast_math=arguments.fast_math,
+        skip=frozenset(arguments.skip),
+    )
+    interface = Interface(
+        dict(arguments.input_shape), dict(arguments.dim), arguments.inputs, arguments.outputs
+    )
     _require_distinct(arguments.output, arguments.feed)
-    with about(source.path):
-        result = optimize_verified(
-            source.load,
-            options,
-            check=not arguments.no_check,
-            feed=feed,
-            file=source.binary_file,
-            output=arguments.output,
-        )
+    result = optimize_verified(
+        Source(arguments.model),
+        options,
+        interface,
+        check=not arguments.no_check,
+        feed=_feed(arguments),
+        output=arguments.output,
+    )
     before, after = result.before, count_operators(result.model)
     operators = sorted(before | after, key=lambda op: (after[op] - before[op], op))
     rows = [
@@ -53,6 +61,7 @@ def optimize(arguments: Namespace) -> Report:
     verdict = f"Checked: {result.check}." if result.check else f"UNCHECKED: {unchecked}"
     data = {
         "output": str(arguments.output),
+        "opset": opset_of(result.model),
         "checked": result.check is not None,
         **({"check": _check_data(result.check)} if result.check else {"unchecked": unchecked}),
         "nodes": {"before": before.total(), "after": after.total()},

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from graphopt.cli.arguments import parse
+from graphopt.cli.startup import import_onnx_ir_without_sympy
 from graphopt.errors import GraphoptError, MismatchError
 
 DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -30,6 +31,7 @@ def run() -> None:
 def main(argv: Sequence[str]) -> int:
     try:
         arguments = parse(argv)
+        import_onnx_ir_without_sympy()
         from graphopt.cli.commands import COMMANDS
         from graphopt.cli.display import showing_status
 

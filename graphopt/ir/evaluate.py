@@ -6,6 +6,7 @@ which each have faults, and the result is used only if they do not contradict ea
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +17,29 @@ import onnx_ir as ir
 
 from graphopt.ir.facts import Facts
 from graphopt.ir.kernels import KERNELS
-from graphopt.ir.nodes import present
+from graphopt.ir.nodes import reads, subgraphs, walk
 from graphopt.ir.ort import open_session
 from graphopt.ir.serialize import node_to_proto
 from graphopt.ir.weights import Array, Tensor, derive, stored_bytes, tensor_of
 
 _MOST_BYTES_FOR_A_RUNTIME = 16 << 20
+_MOST_BYTES_FOR_THE_REFERENCE = 1 << 20  # It loops in Python.
+_MOST_ELEMENTS_IN_A_LOOP = 1 << 22
+_ELEMENTS_PER_NODE = 256
+_SIZED_BY_VALUES = frozenset(
+    {
+        "Col2Im",
+        "ConstantOfShape",
+        "ConvTranspose",
+        "Expand",
+        "OneHot",
+        "Pad",
+        "Range",
+        "Resize",
+        "Tile",
+        "Upsample",
+    }
+)
 _NEWEST_RUNTIME_IR = 10
 # `onnx.reference` implements only the newest definition of these, which began at this opset.
 _REFERENCE_SINCE = {"GroupNormalization": 21, "Hardmax": 13, "Resize": 11, "RoiAlign": 16}
@@ -32,16 +50,38 @@ _KERNEL_ONLY = frozenset({"Div", "Gather", "Mod", "Slice"})
 def evaluate(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
     """A tensor for each output that has a name, or None if the node cannot be trusted to fold."""
     dtype, shape = facts.dtype(node.outputs[0]), facts.static_shape(node.outputs[0])
-    tensors = [tensor for value in present(node) if (tensor := facts.tensor(value)) is not None]
+    tensors = [tensor for value in reads(node) if (tensor := facts.tensor(value)) is not None]
     kernel = KERNELS.get(node.op_type)
     if kernel and dtype and shape is not None and dtype != ir.DataType.STRING:
         if recipe := kernel(facts, node, shape):
             return [derive(recipe.compute, tensors[: recipe.arity], dtype, shape)]
         if node.op_type in _KERNEL_ONLY or (node.op_type == "Cast" and _is_undefined(facts, node)):
             return None
-    if sum(map(stored_bytes, tensors)) > _MOST_BYTES_FOR_A_RUNTIME:
+    size = sum(map(stored_bytes, tensors))
+    if size > _MOST_BYTES_FOR_A_RUNTIME or not _is_bounded(facts, node):
         return None
-    return _by_runtimes(facts, node)
+    return _by_runtimes(facts, node, small=size <= _MOST_BYTES_FOR_THE_REFERENCE)
+
+
+def _is_bounded(facts: Facts, node: ir.Node) -> bool:
+    """Whether a few bytes of input are sure not to ask for endless time or memory."""
+    if not subgraphs(node):
+        return (
+            node.op_type not in _SIZED_BY_VALUES or facts.static_shape(node.outputs[0]) is not None
+        )
+    if node.op_type == "Loop":
+        trips = (facts.ints(node.inputs[0]) or (math.inf,))[0] if node.inputs else math.inf
+    else:
+        trips = max((max(facts.static_shape(value) or (1,)) for value in node.inputs), default=1)
+    work = 0
+    for inner in (inner for body in subgraphs(node) for inner in walk(body)):
+        shape = facts.static_shape(inner.outputs[0])
+        if inner.op_type == "Loop" or (
+            shape is None and facts.dtype(inner.outputs[0]) != ir.DataType.BOOL
+        ):
+            return False
+        work += math.prod(shape or ()) + _ELEMENTS_PER_NODE
+    return trips * work <= _MOST_ELEMENTS_IN_A_LOOP
 
 
 def _is_undefined(facts: Facts, cast: ir.Node) -> bool:
@@ -54,10 +94,10 @@ def _is_undefined(facts: Facts, cast: ir.Node) -> bool:
     )
 
 
-def _by_runtimes(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
+def _by_runtimes(facts: Facts, node: ir.Node, *, small: bool) -> list[Tensor | None] | None:
     model = _single_node_model(facts, node)
     runners = [_run_onnxruntime]
-    if facts.opset >= _REFERENCE_SINCE.get(node.op_type, 0):
+    if small and facts.opset >= _REFERENCE_SINCE.get(node.op_type, 0):
         runners.append(_run_reference)
     wanted = [value for value in node.outputs if value.name]
     answers = [answer for runner in runners if (answer := _attempt(runner, model)) is not None]
@@ -70,15 +110,13 @@ def _by_runtimes(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
 
 
 def _single_node_model(facts: Facts, node: ir.Node) -> onnx.ModelProto:
-    proto, graph = node_to_proto(node), onnx.GraphProto(name="constant")
-    proto.input[:] = [f"in{i}" if value else "" for i, value in enumerate(node.inputs)]
-    proto.output[:] = [f"out{i}" if value.name else "" for i, value in enumerate(node.outputs)]
-    graph.node.append(proto)
-    for name, value in zip(proto.input, node.inputs):
+    graph = onnx.GraphProto(name="constant", node=[node_to_proto(node)])
+    for value in dict.fromkeys(reads(node)):
         if (array := facts.array(value)) is not None:
-            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    for name in filter(None, proto.output):
-        graph.output.add(name=name)
+            graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+    for value in node.outputs:
+        if value.name:
+            graph.output.add(name=value.name)
     opsets = [onnx.helper.make_opsetid("", facts.opset)]
     return onnx.ModelProto(ir_version=_NEWEST_RUNTIME_IR, opset_import=opsets, graph=graph)
 

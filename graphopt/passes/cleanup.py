@@ -65,7 +65,11 @@ def remove_unused_functions(model: ir.Model) -> None:
 
 
 def annotate_shapes(model: ir.Model, facts: Facts) -> None:
-    """Record the inferred type and shape of each inner value, for runtimes and viewers."""
+    """Record the inferred type and shape of each inner value, for runtimes and viewers.
+
+    A dynamic size is named only where the original named it. More names would let ONNX Runtime
+    choose SkipLayerNormalization, which on a CPU is slower than the nodes that it replaces.
+    """
     for node in walk(model.graph):
         for value in node.outputs:
             dtype, shape, *_ = facts[value]
@@ -73,10 +77,14 @@ def annotate_shapes(model: ir.Model, facts: Facts) -> None:
                 continue
             value.type = ir.TensorType(dtype)
             if shape is not None:
-                value.shape = ir.Shape(map(_declarable, shape))
+                named = {str(size) for size in value.shape or ()}
+                sizes = map(declarable, shape)
+                value.shape = ir.Shape(
+                    s if isinstance(s, int) or s in named else None for s in sizes
+                )
 
 
-def _declarable(size: Dim) -> int | str | None:
+def declarable(size: Dim) -> int | str | None:
     if isinstance(size, int):
         return size
     atom = atom_of(size)

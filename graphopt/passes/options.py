@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import onnx_ir as ir
+
+from graphopt.passes.rule import Rule
+
 Target = Literal["onnx", "onnxruntime", "triton"]
+Pass = Callable[[ir.Model], object]
 Site = tuple[str, str]
 """One rewrite: the rule's name, and the name of the value at which it fires."""
 
@@ -13,7 +19,13 @@ Site = tuple[str, str]
 @dataclass(frozen=True)
 class Options:
     target: Target = "onnx"
+    opset: int | None = None
+    fp16: bool = False
     fast_math: bool = False
+    rules: tuple[Rule, ...] = ()
+    """The user's, tried after ours."""
+    passes: tuple[Pass, ...] = ()
+    """The user's, run once the clutter is gone and before any fusion."""
     skip: frozenset[str] = frozenset()
     """Rules that never fire."""
     skip_sites: frozenset[Site] = frozenset()

@@ -7,15 +7,18 @@ import logging
 
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, quote
+from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.ir.extras import extras_of
 from graphopt.ir.nodes import opset_of
-from graphopt.ir.validation import OLDEST_OPSET, require_known_opset
+from graphopt.ir.order import sort_model
+from graphopt.ir.validation import OLDEST_OPSET, require_known_opset, validate
 from graphopt.passes import cleanup
 from graphopt.passes.builder import Builder
 from graphopt.passes.driver import Driver
 from graphopt.passes.editing import Names, make_names_unique
-from graphopt.passes.options import Options
+from graphopt.passes.half import convert_to_half
+from graphopt.passes.opsets.conversion import convert_opset, require_convertible
+from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Exactness, Phase, Rule
 from graphopt.passes.rules import RULES
 from graphopt.passes.trace import Trace
@@ -27,23 +30,63 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
     """`model` must be sorted and valid, as the parser leaves it."""
     _require_known_rules(options)
     require_known_opset(model)
+    if options.opset is not None:
+        require_convertible(options.opset)
     trace = Trace()
     if reason := _reason_to_leave_alone(model):
+        if options.fp16 or options.opset not in (None, opset_of(model)):
+            raise UnsupportedError(f"the model cannot be converted: {reason}")
         _log.warning("the graph is left as it is: %s", reason)
         return trace
-    builder = prepare(model, options)
+    cleanup.unlist_legacy_weights(model)
     if cleanup.SHARE_WEIGHTS not in options.skip:
         cleanup.share_weights(model)
-    driver, rules = Driver(builder, trace), [r for r in RULES.values() if _is_enabled(r, builder)]
+    builder = prepare(model, options)
+    converts = options.opset not in (None, opset_of(model))
+    if converts or options.passes:
+        _rewrite(builder, trace, Phase.SIMPLIFY)
+        if converts:
+            _convert(model, builder)
+        for run_pass in options.passes:
+            _run_user_pass(run_pass, model)
+        builder = prepare(model, options)
     for phase in Phase:
-        if any(rule.phase == phase for rule in rules):
-            driver.run(rule for rule in rules if rule.phase <= phase)
+        _rewrite(builder, trace, phase)
+    if options.fp16:
+        convert_to_half(builder)
+        builder = prepare(model, options)
+        Driver(builder, trace).run(
+            RULES[name] for name in ("common_subexpression", "fold_constants")
+        )
     finish(model, builder)
     return trace
 
 
+def _rewrite(builder: Builder, trace: Trace, phase: Phase) -> None:
+    rules = [
+        rule for rule in (*RULES.values(), *builder.options.rules) if _is_enabled(rule, builder)
+    ]
+    if any(rule.phase == phase for rule in rules):
+        Driver(builder, trace).run(rule for rule in rules if rule.phase <= phase)
+
+
+def _convert(model: ir.Model, old: Builder) -> None:
+    assert old.options.opset is not None
+    cleanup.remove_unused_functions(model)
+    model.opset_imports[""] = old.options.opset
+    convert_opset(old, Builder(model, old.options, old.names))
+
+
+def _run_user_pass(run_pass: Pass, model: ir.Model) -> None:
+    result = run_pass(model)
+    returned = result.model if isinstance(result, ir.passes.PassResult) else result
+    if isinstance(returned, ir.Model) and returned is not model:
+        raise GraphoptError("a pass must change the model in place, not return another")
+    sort_model(model)
+    validate(model)
+
+
 def prepare(model: ir.Model, options: Options) -> Builder:
-    cleanup.unlist_legacy_weights(model)
     names = Names(model)
     make_names_unique(model, names)
     return Builder(model, options, names)
@@ -71,7 +114,7 @@ def _reason_to_leave_alone(model: ir.Model) -> str | None:
 
 
 def _require_known_rules(options: Options) -> None:
-    known = [*RULES, cleanup.SHARE_WEIGHTS]
+    known = [*RULES, *(rule.name for rule in options.rules), cleanup.SHARE_WEIGHTS]
     for name in sorted(options.skip.difference(known)):
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"; did you mean {quote(close[0])}?" if close else ""

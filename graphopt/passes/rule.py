@@ -68,16 +68,18 @@ def rule(
     phase: Phase = Phase.SIMPLIFY,
     when: Callable[[Builder], bool] | None = None,
 ) -> Callable[[Callable[..., Outcome]], Rule]:
-    """Register `function(builder, *node_inputs)` for the nodes of `ops`.
+    """Make a rule of `function(builder, *node_inputs)`, for the nodes of `ops`.
 
     The function's name names the rule, and the first paragraph of its docstring is the law.
     `when` says, once for each model, whether the rule suits the opset and the target.
+    Only the built-in rules apply by default; pass any other to `graphopt.optimize`.
     """
 
     def register(function: Callable[..., Outcome]) -> Rule:
         law = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
         made = Rule(function.__name__, tuple(sorted(ops)), exactness, law, function, phase, when)
-        RULES[made.name] = made
+        if function.__module__.startswith(f"{__package__}.rules."):
+            RULES[made.name] = made
         return made
 
     return register

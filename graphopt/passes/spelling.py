@@ -90,3 +90,8 @@ def _added_unit_axes(short: Shape, long: Shape) -> list[int] | None:
         else:
             return None
     return added if matched == len(short) else None
+
+
+def size_along(b: Builder, x: ir.Value, axis: int) -> ir.Value:
+    """One size of `x`, as a vector of one."""
+    return b.Gather(b.Shape(x), b.constant([axis]))

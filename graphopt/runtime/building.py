@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphopt import __version__, progress
+from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, cause, printable
 from graphopt.files import PathLike, atomic_write
 from graphopt.ir.saving import write_scratch
@@ -25,6 +25,7 @@ from graphopt.rocm.gpus import gpu_named
 from graphopt.rocm.toolchain import compile_kernel, require_triton, resources_of
 from graphopt.runtime.bundle import write_bundle
 from graphopt.runtime.program import announce_fallbacks
+from graphopt.version import __version__
 
 
 def build_bundle(

@@ -109,4 +109,4 @@ def test_each_job_imports_only_what_it_needs(tmp_path):
     assert not imports_of("--help") & {"numpy", "onnx"}
     optimizing = imports_of(MODELS / "encoder.onnx", "-o", tmp_path / "out.onnx", "--no-check")
     assert "onnx" in optimizing
-    assert not optimizing & {"networkx", "onnxruntime", "torch", "triton"}
+    assert not optimizing & {"networkx", "onnxruntime", "sympy", "torch", "triton"}

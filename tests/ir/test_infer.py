@@ -50,7 +50,7 @@ def test_facts_hold_in_random_graphs(seed):
         'Conv<strides = [2, 2], auto_pad = "SAME_LOWER">(x, w)',
         "ConvTranspose<strides = [2, 3], output_padding = [1, 0], pads = [1, 0, 0, 1]>(x, w)",
         "MaxPool<kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1, pads = [1, 1, 1, 1]>(x)",
-        "AveragePool<kernel_shape = [2, 2], strides = [3, 1], pads = [1, 0, 0, 1]>(x)",
+        "AveragePool<kernel_shape = [2, 2], strides = [3, 1], pads = [1, 1, 1, 1]>(x)",
         'Resize(x, "", scales)',
         "DepthToSpace<blocksize = 1>(x)",
         "ArgMax<axis = -2, keepdims = 0>(x)",

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -89,7 +91,7 @@ def test_the_arena_is_reused_and_live_buffers_never_overlap():
         written = {number for step in plan.steps[: time + 1] for number in step.writes}
         needed = {number for step in plan.steps[time:] for number in (*step.reads, *step.writes)}
         live = sorted(spans[number] for number in written & needed & spans.keys())
-        assert all(end <= start for (_, end), (start, _) in zip(live, live[1:]))
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(live))
 
 
 def test_no_text_from_the_model_reaches_kernel_source():

@@ -7,7 +7,35 @@ from tests.lowering.support import assert_kernels_agree
 from tests.random_graphs import check_kernels
 from tests.support import MAX, ROOT, assert_same, parse
 
-UNARY = ["Abs", "Ceil", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh"]
+UNARY = [
+    "Abs",
+    "Ceil",
+    "Cos",
+    "Elu",
+    "Erf",
+    "Exp",
+    "Floor",
+    "Gelu",
+    "HardSigmoid",
+    "HardSwish",
+    "IsInf",
+    "IsNaN",
+    "LeakyRelu",
+    "Log",
+    "Mish",
+    "Neg",
+    "Reciprocal",
+    "Relu",
+    "Round",
+    "Sigmoid",
+    "Sign",
+    "Sin",
+    "Softplus",
+    "Softsign",
+    "Sqrt",
+    "Swish",
+    "Tanh",
+]
 CONSTANTS = f"""int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-1}}, int64[1] low = {{-{MAX}}},
     int64[2] pair = {{0, 2}}, int64[3] thrice = {{2, 1, 3}}, int64[6] pads = {{0, 1, -1, 2, 0, 3}}, float half = {{0.5}},
     float three = {{3}}, int64[2, 2] picks = {{0, -1, 3, 1}}, int64 start = {{2}}, int64 step = {{3}}"""

@@ -51,6 +51,7 @@ class Case:
     def _apply(self, proto):
         model, trace = read_proto(proto), Trace()
         builder = prepare(model, Options(target=self.target))
+        builder.infer_graph(model.graph)
         chosen = [r for name, r in RULES.items() if name in (self.rule, *SUPPORT, *self.also)]
         assert Driver(builder, trace).run(r for r in chosen if not r.when or r.when(builder))
         finish(model, builder)

@@ -74,7 +74,10 @@ class Analysis(Facts):
 
     def _operator(self, node: ir.Node) -> Result | Fact | list[Result]:
         if not self.is_standard(node):
-            return []
+            known = INFERENCES.get(op_of(node)) if node.domain and node.inputs else None
+            return (
+                known(self, node) if known and node.op_identifier() not in self._functions else []
+            )
         if inference := INFERENCES.get(node.op_type):
             return inference(self, node)
         schema = schema_of(node.op_type, self.opset)

@@ -39,7 +39,7 @@ from graphopt.ir.infer.registry import (
     vector_length,
 )
 from graphopt.ir.nodes import attr
-from graphopt.ir.polynomial import Dim, is_nonnegative, product, total
+from graphopt.ir.polynomial import Dim, divide_exactly, is_nonnegative, product, total
 from graphopt.ir.weights import Tensor, tensor_of
 
 _INT64 = ir.DataType.INT64
@@ -102,6 +102,8 @@ def constant_of_shape(facts: Facts, node: ir.Node) -> Result:
 @infers("Range")
 def arange(facts: Facts, node: ir.Node) -> Result:
     dtype = facts.dtype(node.inputs[0])
+    if facts.is_float(node.inputs[0]):
+        return Result(dtype, (_float_range_length(facts, node),))
     start, limit, step = (facts.dims(value) for value in node.inputs)
     if not start or not limit or not step or not isinstance(step[0], int) or not step[0]:
         return Result(dtype, (None,))
@@ -110,6 +112,20 @@ def arange(facts: Facts, node: ir.Node) -> Result:
     if isinstance(size, int) and size <= MOST_TRACKED:
         return Result(dtype, (size,), tuple(start[0] + step[0] * i for i in range(size)))
     return Result(dtype, (size,))
+
+
+def _float_range_length(facts: Facts, node: ir.Node) -> int | None:
+    """Unknown where the precision of the division could decide it."""
+    start, limit, step = (facts.scalar(value) for value in node.inputs)
+    if (
+        start is None
+        or limit is None
+        or not step
+        or not math.isfinite(steps := (limit - start) / step)
+    ):
+        return None
+    clear = steps == round(steps) or abs(steps - round(steps)) > 1e-3 * max(abs(steps), 1)
+    return max(math.ceil(steps), 0) if clear else None
 
 
 @infers("Reshape")
@@ -140,6 +156,8 @@ def reshaped(source: Shape | None, target: Data, *, allow_zero: bool) -> Data:
             sizes.append(None)
         elif allow_zero or at_most(1, size) or (source is not None and axis >= len(source)):
             sizes.append(size)
+        elif source is not None and divide_exactly(source[axis], size) is not None:
+            sizes.append(size)  # Whenever it is 0, so is the size that it would copy.
         else:
             sizes.append(None if source is None else settle(select(size - 1, size, source[axis])))
     if source is not None and sizes.count(None) == 1:

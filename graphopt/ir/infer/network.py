@@ -191,6 +191,13 @@ def attention(facts: Facts, node: ir.Node) -> list[Result]:
     ]
 
 
+@infers("com.microsoft.MultiHeadAttention")
+def multi_head_attention(facts: Facts, node: ir.Node) -> Result:
+    q, v = facts[node.inputs[0]], facts.shape(optional(node, 2))
+    packed = q.shape and v and len(q.shape) == len(v) == 3
+    return Result(q.dtype, (*q.shape[:2], v[2]) if q.shape and v and packed else None)
+
+
 @infers("Conv", "ConvInteger", "ConvTranspose")
 def conv(facts: Facts, node: ir.Node) -> Result:
     x, w = facts[node.inputs[0]], facts[node.inputs[1]]

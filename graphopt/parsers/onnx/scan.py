@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+
 import onnx
 
 from graphopt.ir.weights import SMALL_BYTES
@@ -59,12 +61,19 @@ def _strip(data: Bytes, position: int, end: int, kind: str, depth: int) -> bytes
             elif kind == "tensor" and number == _RAW_DATA:
                 pieces += [data[kept_from:start], _note(body, length)]
                 kept_from = position
+                _release_pages(data)
         else:
             raise ValueError("it is not a protobuf message")
     if position > end:
         raise CutOff
     pieces.append(data[kept_from:end])
     return b"".join(pieces)
+
+
+def _release_pages(data: Bytes) -> None:
+    """Touching one byte of a mapped file can bring in megabytes, which count as our memory."""
+    if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        data.madvise(mmap.MADV_DONTNEED)
 
 
 def _note(offset: int, length: int) -> bytes:

@@ -19,6 +19,7 @@ from graphopt.passes.rules import (  # noqa: F401
     pads,
     reshapes,
     resize,
+    rotary,
     sequences,
     shapes,
     siblings,

@@ -2,63 +2,97 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir import forms
+from graphopt.ir.dims import Shape
 from graphopt.ir.nodes import COMPOSITE_DOMAIN, made_by, operand, use_count
+from graphopt.passes import masks, spelling
 from graphopt.passes.builder import Builder
+from graphopt.passes.heads import Heads, feeds_only, split_heads
 from graphopt.passes.matching import as_product, both_orders, sole
 from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 
 WIDEST_HEAD = 256
+_MOST_MASKS = 3
 
 
-class _Attention(NamedTuple):
-    """softmax(scale * query @ keys + mask) @ value, with the keys as columns."""
+@dataclass
+class _Match:
+    """softmax(scale * query @ keys + masks) @ value, with the keys as columns."""
 
     query: ir.Value
     keys: ir.Value
     value: ir.Value
-    mask: ir.Value | None
+    masks: list[ir.Value]
     scale: float
     zeroes_nan: bool
     """Whether a row that is masked throughout gives zeros and not NaN."""
+    causal: bool = False
 
 
 @rule(
     "MatMul",
     exactness=Exactness.ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.options.target == "triton",
+    when=lambda b: b.can_fuse("Attention") or b.options.target == "onnxruntime",
 )
 def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
-    """softmax(scale * Q @ Kᵀ + mask) @ V = Attention(Q, K, V, mask)"""
+    """softmax(scale * Q @ Kᵀ + mask) @ V = Attention(Q, K, V, mask), which takes in the splitting
+    of heads, their grouping, causality and a KV cache. PyTorch's guard against NaN weights is read
+    as what it is there for: a row that is masked throughout gives zeros.
+    """
     found = _match(b, weights, value)
     if found is None:
         return None
     if refusal := _unfit(b, found):
         return refusal
-    key = b.Transpose(found.keys, perm=[0, 1, 3, 2])
-    attributes = {"scale": float(found.scale), "nan_rows": int(not found.zeroes_nan)}
-    inputs = [found.query, key, value, found.mask]
-    return b.make("Attention", inputs, attributes, domain=COMPOSITE_DOMAIN)
+    if b.rank(value) == 3:
+        return _single_head(b, found)
+    parts = [Heads.of(b, found.query), Heads.of(b, found.keys, (0, 1, 3, 2)), Heads.of(b, value)]
+    if b.options.target == "onnxruntime":
+        return _multi_head_attention(b, found, parts)
+    return _many_heads(b, found, parts)
 
 
-def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Attention | None:
+def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
     guarded = _without_nan_guard(b, weights)
     softmax = made_by(guarded, "Softmax") if guarded else sole(weights, "Softmax")
     rank = b.rank(weights)
     if softmax is None or not rank or forms.softmax_axes(b, softmax) != (rank - 1,):
         return None
-    scores = operand(softmax, 0)
-    add = sole(scores, "Add")
-    for raw, mask in both_orders(operand(add, 0), operand(add, 1)) if add else [(scores, None)]:
-        product, scale = _unscaled(b, raw)
-        if use_count(raw) == 1 and (matmul := sole(product, "MatMul")):
-            (query, left), (keys, right) = (_unscaled(b, operand(matmul, i)) for i in (0, 1))
-            return _Attention(query, keys, value, mask, scale * left * right, guarded is not None)
+    found = _scores(b, operand(softmax, 0), _MOST_MASKS)
+    if found is None:
+        return None
+    matmul, scale, added = found
+    (query, left), (keys, right) = (_unscaled(b, operand(matmul, index)) for index in (0, 1))
+    return _Match(query, keys, value, added, scale * left * right, guarded is not None)
+
+
+def _scores(
+    b: Builder, value: ir.Value, depth: int
+) -> tuple[ir.Node, float, list[ir.Value]] | None:
+    """The product under `value`, its scale, and the masks that are then added to it."""
+    if use_count(value) != 1:
+        return None
+    product, scale = _unscaled(b, value)
+    if matmul := sole(product, "MatMul"):
+        return matmul, scale, []
+    node = made_by(value, "Add", "Where") if depth else None
+    for inner, other in both_orders(*(operand(node, index) for index in (-2, -1))) if node else ():
+        assert node is not None
+        if node.op_type == "Where" and not masks.blocks(b.scalar(other)):
+            continue
+        if found := _scores(b, inner, depth - 1):
+            if node.op_type == "Where":  # Such a fill swallows a score that is added to it.
+                zero = b.constant(0, b.dtype(other))
+                other = b.Where(*(zero if part is inner else part for part in node.inputs))
+            return found[0], found[1], [*found[2], other]
     return None
 
 
@@ -75,28 +109,154 @@ def _without_nan_guard(b: Builder, weights: ir.Value) -> ir.Value | None:
 
 def _unscaled(b: Builder, value: ir.Value) -> tuple[ir.Value, float]:
     product = as_product(b, value)
-    plain = len(product.factors) == 1 and not product.divisors
+    plain = len(product.factors) == 1 and not product.divisors and product.coefficient > 0
     if plain and b.shape(product.factors[0]) == b.shape(value):
         return product.factors[0], product.coefficient
     return value, 1.0
 
 
-def _unfit(b: Builder, found: _Attention) -> Decline | None:
-    query, keys, value = (b.shape(part) for part in found[:3])
-    if not query or not keys or not value or not len(query) == len(keys) == len(value) == 4:
-        return Decline("query, key and value are not all [batch, heads, length, size]")
-    if not query[:2] == keys[:2] == value[:2] or keys[3] != value[2]:
+def _unfit(b: Builder, found: _Match) -> Decline | None:
+    query, keys, value = (b.shape(part) for part in (found.query, found.keys, found.value))
+    if not query or not keys or not value or not len(query) == len(keys) == len(value) in (3, 4):
+        return Decline("query, key and value are not all [batch, (heads,) length, size]")
+    if not query[:-2] == keys[:-2] == value[:-2] or keys[-1] != value[-2]:
         return Decline("their batch sizes, head counts or lengths may differ")
-    if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (query[3], value[3])):
-        return Decline(f"a head is dynamic or wider than {WIDEST_HEAD}")
+    static = (*query[1:-2], query[-1], value[-1])
+    if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in static):
+        return Decline(f"the heads are dynamic, or wider than {WIDEST_HEAD}")
     if not b.computes_fused(found.query):
         return Decline("the fused operator does not take this type")
-    mask = () if found.mask is None else b.shape(found.mask)
-    # The product with V holds the mask's last size to the number of keys, or to 1.
-    if (
-        mask is None
-        or len(mask) > 4
-        or any(size not in (1, own) for size, own in zip(mask[-2::-1], query[2::-1]))
-    ):
-        return Decline("the mask may enlarge the scores")
+    for mask in map(b.shape, found.masks):
+        # The product with V holds the mask's last size to the number of keys, or to 1.
+        if (
+            mask is None
+            or len(mask) > len(query)
+            or any(size not in (1, own) for size, own in zip(mask[-2::-1], query[-2::-1]))
+        ):
+            return Decline("the mask may enlarge the scores")
     return None
+
+
+def _single_head(b: Builder, found: _Match) -> Outcome:
+    if b.options.target == "onnxruntime":
+        return Decline("ONNX Runtime's operator gains nothing on one head")
+    found.masks = [
+        spelling.with_axes(b, "Unsqueeze", m, [1]) if b.rank(m) == 3 else m for m in found.masks
+    ]
+    inputs = [found.query, b.Transpose(found.keys, perm=[0, 2, 1]), found.value]
+    _take_causality(b, found)
+    return _attention(b, found, inputs, q_num_heads=1, kv_num_heads=1)[0]
+
+
+def _many_heads(b: Builder, found: _Match, parts: list[Heads]) -> Outcome:
+    query, *pair = parts
+    ungrouped = [part.without_groups(b) for part in pair]
+    pair = ungrouped if ungrouped[0].shape(b)[1] == ungrouped[1].shape(b)[1] else pair
+    presents, pasts = [part.source for part in pair], []
+    caches = [cache for part in pair if (cache := part.without_cache(b))]
+    if len(caches) == 2 and b.options.target != "triton" and _can_take_cache(b, presents, caches):
+        pasts, pair = [past for past, _ in caches], [new for _, new in caches]
+    else:
+        _take_causality(b, found)  # With a cache, the operator's diagonal lies elsewhere.
+    (_, heads, _, _), (_, kv_heads, _, size) = query.shape(b), pair[1].shape(b)
+    if all(part.is_packable for part in (query, *pair)) and isinstance(kv_heads, int):
+        inputs = [part.packed(b) for part in (query, *pair)]
+        result, *joined = _attention(
+            b, found, inputs, pasts, q_num_heads=heads, kv_num_heads=kv_heads
+        )
+        result = split_heads(b, result, heads, size)
+    else:
+        result, *joined = _attention(b, found, [part.separate(b) for part in (query, *pair)], pasts)
+    return {b.output: result} | {
+        old: new for old, new in zip(presents, joined) if old.is_graph_output()
+    }
+
+
+def _can_take_cache(
+    b: Builder, presents: list[ir.Value], caches: list[tuple[ir.Value, Heads]]
+) -> bool:
+    """The joined cache will come from the fused node, so no earlier node may go on needing it."""
+    lengths = {(b.shape(past) or ())[2] for past, _ in caches}
+    return (
+        len(lengths) == 1
+        and presents[0] is not presents[1]
+        and all(feeds_only(p, b.node) for p in presents)
+    )
+
+
+def _take_causality(b: Builder, found: _Match) -> None:
+    lengths = _lengths(b, found)
+    for mask in found.masks:
+        if (b.shape(mask) or ())[-2:] == lengths and masks.is_causal(b, mask):
+            # Beside another mask, a finite fill may be all that keeps a row from being empty.
+            found.causal = len(found.masks) == 1
+    found.masks = [] if found.causal else found.masks
+
+
+def _lengths(b: Builder, found: _Match) -> Shape:
+    return tuple((b.shape(part) or ())[-2] for part in (found.query, found.value))
+
+
+def _attention(
+    b: Builder,
+    found: _Match,
+    inputs: list[ir.Value],
+    pasts: list[ir.Value] | None = None,
+    **heads: object,
+) -> list[ir.Value]:
+    attributes = {"scale": float(found.scale), "is_causal": 1 if found.causal else None, **heads}
+    mask = reduce(b.Add, found.masks) if found.masks else None
+    if b.options.target == "triton":
+        attributes["nan_rows"] = int(not found.zeroes_nan)
+        return list(b.make("Attention", [*inputs, mask], attributes, domain=COMPOSITE_DOMAIN))
+    if mask is not None:
+        mask = _full_mask(b, found, _meaning_kept(b, found, mask), inputs, pasts or [])
+    return list(
+        b.make("Attention", [*inputs, mask, *(pasts or ())], attributes, outputs=3 if pasts else 1)
+    )
+
+
+def _meaning_kept(b: Builder, found: _Match, mask: ir.Value) -> ir.Value:
+    """The operator gives zeros for a row masked throughout, where Softmax does not.
+
+    Every layer shares one mask, so what is added here is paid for once.
+    """
+    dtype, lowest = b.dtype(mask), masks.lowest_value(b, mask)
+    assert dtype is not None
+    limits = np.finfo(dtype.numpy())
+    if lowest <= limits.min:  # ONNX Runtime takes the lowest number for -inf; the next one is safe.
+        mask = b.Mul(mask, b.constant(1 - limits.epsneg, dtype))
+    if lowest == -math.inf and not found.zeroes_nan and not b.options.fast_math:
+        if not b.rank(mask):
+            mask = spelling.with_axes(b, "Unsqueeze", mask, [0])
+        peak = spelling.with_axes(b, "ReduceMax", mask, [-1])
+        mask = b.Add(mask, b.Sub(peak, peak))  # NaN in a row of -inf, and 0 in any other.
+    return mask
+
+
+def _full_mask(
+    b: Builder, found: _Match, mask: ir.Value, inputs: list[ir.Value], pasts: list[ir.Value]
+) -> ir.Value:
+    """The fused operators do not broadcast a mask over queries or keys."""
+    if (b.shape(mask) or ())[-2:] == _lengths(b, found):
+        return mask
+    queries, *keys = (
+        spelling.size_along(b, part, -2) for part in (inputs[0], inputs[2], *pasts[:1])
+    )
+    return b.Expand(mask, b.Concat(queries, reduce(b.Add, keys), axis=0))
+
+
+def _multi_head_attention(b: Builder, found: _Match, parts: list[Heads]) -> Outcome:
+    """ONNX Runtime's own operator, which never builds the scores when there is no mask."""
+    if found.masks or b.dtype(found.query) != ir.DataType.FLOAT:
+        return Decline("ONNX Runtime's operator is no faster with a mask, or outside float32")
+    if not all(part.is_packable for part in parts):
+        return Decline("the heads do not lie side by side")
+    _, heads, _, size = parts[2].shape(b)
+    b.model.opset_imports.setdefault("com.microsoft", 1)
+    inputs, attributes = (
+        [part.packed(b) for part in parts],
+        {"num_heads": heads, "scale": found.scale},
+    )
+    (result,) = b.make("MultiHeadAttention", inputs, attributes, domain="com.microsoft")
+    return split_heads(b, result, heads, size)

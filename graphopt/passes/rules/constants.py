@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphopt.ir.evaluate import evaluate
 from graphopt.ir.infer.movement import constant_tensor
-from graphopt.ir.nodes import is_random, op_of, present, subgraphs, use_count
+from graphopt.ir.nodes import is_random, op_of, reads, subgraphs, use_count, walk
 from graphopt.ir.ops import QUANTIZERS
 from graphopt.ir.weights import SparseTensor, stored_bytes
 from graphopt.passes.builder import FREE_BYTES, Builder
@@ -42,13 +42,16 @@ def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
 def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     """An operator whose inputs are all constant is a constant, unless storing it grows the file."""
     node = b.node
-    if not inputs or any(value is not None and b[value].tensor is None for value in inputs):
+    if op_of(node) == "Constant" or any(value and b[value].tensor is None for value in inputs):
         return None
-    if not b.is_standard(node) or node.domain or subgraphs(node):
-        return Decline("the operator's meaning is not known from its inputs")
-    if is_random(node):
+    if any(b.tensor(value) is None for value in reads(node)):
+        return None
+    nested = [inner for body in subgraphs(node) for inner in walk(body)]
+    if not all(b.is_standard(part) and not part.domain for part in (node, *nested)):
+        return Decline("the operator's meaning is not known")
+    if any(map(is_random, (node, *nested))):
         return Decline("the operator is random")
-    if node.op_type in QUANTIZERS:
+    if any(part.op_type in QUANTIZERS for part in (node, *nested)):
         return Decline("backends need quantization to stay in the graph")
     if any(b.dtype(value) is None for value in node.outputs if value.name):
         return Decline("an output is not a tensor of known type")
@@ -58,7 +61,7 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
         return Decline("the result is larger than what it replaces")
     tensors = evaluate(b, node)
     if tensors is None:
-        return Decline("the result is undefined, or runtimes disagree on it")
+        return Decline("the result is undefined, too costly to compute, or runtimes disagree on it")
     kept = {
         value: tensor for value, tensor in zip(node.outputs, tensors) if tensor and value in used
     }
@@ -68,7 +71,7 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
 
 
 def _freed_bytes(b: Builder) -> int:
-    inputs = present(b.node)
+    inputs = reads(b.node)
     dying = {value for value in inputs if use_count(value) == inputs.count(value)}
     return sum(stored_bytes(tensor) for value in dying if (tensor := b.tensor(value)) is not None)
 

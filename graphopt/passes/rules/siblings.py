@@ -1,13 +1,17 @@
-"""Products that share an input become one."""
+"""What several readers of one value each do is done once, for all of them."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.nodes import only_user, op_of, operand
+from graphopt.ir import forms
+from graphopt.ir.facts import all_ints
+from graphopt.ir.nodes import attr, only_user, op_of, operand
 from graphopt.ir.weights import Tensor, derive, dims_of
 from graphopt.passes import spelling
 from graphopt.passes.builder import Builder
@@ -15,6 +19,7 @@ from graphopt.passes.matching import constant_last
 from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 
 _MOST_SIBLINGS = 64
+_MANY_ROWS = 1024
 
 
 class _Projection(NamedTuple):
@@ -35,6 +40,8 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     biases = sum(part.bias is not None for part in parts)
     if b.options.target != "triton" and len(parts) + biases <= 2 + bool(biases):
         return Decline("with the Split, it would take as many nodes")
+    if b.options.target != "triton" and _static_rows(b, x) >= _MANY_ROWS:
+        return Decline("the products are large enough that the Split's copy would cost more")
     dtype, depth = parts[0].weights.dtype, dims_of(parts[0].weights)[0]
     widths = [dims_of(part.weights)[1] for part in parts]
     joined = derive(
@@ -53,6 +60,10 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     return {part.result: output for part, output in zip(parts, outputs)}
 
 
+def _static_rows(b: Builder, x: ir.Value) -> int:
+    return math.prod(size for size in (b.shape(x) or ())[:-1] if isinstance(size, int))
+
+
 def _projection(b: Builder, node: ir.Node, x: ir.Value) -> _Projection | None:
     if op_of(node) != "MatMul" or node.inputs[0] is not x or not b.is_ahead(node):
         return None
@@ -67,3 +78,50 @@ def _projection(b: Builder, node: ir.Node, x: ir.Value) -> _Projection | None:
     if add and found and b.shape(found[1]) == dims_of(weights)[1:]:
         return _Projection(weights, b.tensor(found[1]), add.outputs[0])
     return _Projection(weights, None, result)
+
+
+@rule("Split", phase=Phase.FINISH)
+def reshape_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """Pieces of the last axis that are each cut into heads of one size are cut before the Split."""
+    readers, shape = _readers(b, "Reshape"), b.shape(x)
+    if not readers or not shape or attr(b.node, "axis", 0) not in (-1, len(shape) - 1):
+        return None
+    shapes = [b.shape(node.outputs[0]) or () for node in readers]
+    tails = [all_ints(found[len(shape) - 1 :]) or () for found in shapes]
+    if any(found[:-2] != shape[:-1] or len(tail) != 2 for found, tail in zip(shapes, tails)):
+        return None
+    if len({size for _, size in tails}) > 1 or not all(map(all, tails)):
+        return Decline("the heads differ in size")
+    counts = [count for count, _ in tails]
+    whole = b.Reshape(x, b.constant([0] * (len(shape) - 1) + [sum(counts), tails[0][1]]))
+    pieces = spelling.split(b, whole, len(shape) - 1, counts)
+    return {node.outputs[0]: piece for node, piece in zip(readers, pieces)}
+
+
+@rule("Split", phase=Phase.FINISH)
+def transpose_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """A Transpose that most pieces of a Split go through is done once, before the Split."""
+    readers, sizes = _readers(b, "Transpose"), all_ints(forms.split_sizes(b, b.node))
+    perms = [perm for node in readers if (perm := forms.permutation(b, node))]
+    if not sizes or len(perms) != len(sizes):
+        return None
+    common, count = Counter(perms).most_common(1)[0]
+    if count < 2:
+        return Decline("the pieces are each transposed differently")
+    axis = common.index(attr(b.node, "axis", 0) % len(common))
+    pieces = spelling.split(b, b.Transpose(x, perm=common), axis, sizes)
+    return {
+        node.outputs[0]: piece
+        if perm == common
+        else b.Transpose(piece, perm=list(map(common.index, perm)))
+        for node, perm, piece in zip(readers, perms, pieces)
+    }
+
+
+def _readers(b: Builder, op: str) -> list[ir.Node]:
+    """The one reader of each piece of the Split at hand, if they are all `op`."""
+    readers = [only_user(piece) for piece in b.node.outputs]
+    for node, piece in zip(readers, b.node.outputs):
+        if node is None or op_of(node) != op or node.inputs[0] is not piece or not b.is_ahead(node):
+            return []
+    return [node for node in readers if node] if len(readers) > 1 else []

@@ -1,2 +1,136 @@
+import numpy as np
+import pytest
 
-CASES = []
+import graphopt
+from tests.lowering.support import assert_kernels_agree, kinds
+from tests.passes.cases import declines, each, fires
+from tests.support import assert_same, make_feed, parse, run
+
+CONSTANTS = """float root = {2}, float zero = {0}, float lowest = {-3.4028234663852886e38}, float mild = {-4}, int64[1] two = {2},
+    int64[4] heads = {0, 0, 2, 4}, int64[3] joined = {0, 0, 8}, int64[5] repeat = {1, 1, 2, 1, 1}, int64[1] four = {4}"""
+SEPARATE = "float[B, 2, S, 4] q, float[B, 2, T, 4] k, float[B, 2, T, 4] v"
+SIZES = [(2, 3, 5), (1, 1, 1), (3, 4, 4)]
+TIDY = ("reshape_chain", "same_shape", "transpose_chain", "same_order")
+
+
+def written(
+    inputs=SEPARATE,
+    before="",
+    masking="s = Identity(d)",
+    after="y = Identity(o)",
+    outputs="y",
+    guard="w = Identity(p)",
+    turn="[0, 1, 3, 2]",
+):
+    text = f"""({inputs}) => ({outputs}) <{CONSTANTS}> {{ {before} kt = Transpose<perm = {turn}>(k) m = MatMul(q, kt) d = Div(m, root)
+        {masking} p = Softmax(s) {guard} o = MatMul(w, v) {after} }}"""
+    return text
+
+
+def options(text, feeds=None, **more):
+    model = parse(text, 23)
+    feeds = feeds or [make_feed(model, sizes) for sizes in SIZES]
+    return {"opset": 23, "also": (*TIDY, "identity"), "feeds": feeds} | more
+
+
+def fused(text, left, **more):
+    return fires("fuse_attention", text, left, **options(text, **more))
+
+
+def kept(text, reason="", **more):
+    return declines("fuse_attention", text, reason, **options(text, **more))
+
+
+def with_rows(text, name, *fills):
+    """Feeds in which the first row of a mask is one value throughout."""
+    feeds = [make_feed(parse(text, 23), (2, 3, 5)) for _ in fills]
+    for feed, fill in zip(feeds, fills):
+        feed[name][0, ..., 0, :] = fill
+    return feeds
+
+
+PACKED = written(
+    "float[B, S, 8] a, float[B, T, 8] b, float[B, T, 8] c",
+    " ".join(
+        f"{x}4 = Reshape({x}, heads) {y} = Transpose<perm = [0, 2, 1, 3]>({x}4)"
+        for x, y in zip("abc", "qkv")
+    ),
+    after="t = Transpose<perm = [0, 2, 1, 3]>(o) y = Reshape(t, joined)",
+)
+ADDED = written(f"{SEPARATE}, float[B, 1, S, T] bias", masking="s = Add(bias, d)")
+BY_KEY = written(f"{SEPARATE}, float[B, 1, 1, T] bias", masking="s = Add(d, bias)")
+FILLED = written(f"{SEPARATE}, bool[B, 1, S, T] hide", masking="s = Where(hide, lowest, d)")
+GUARDED = written(
+    f"{SEPARATE}, float[B, 1, S, T] bias",
+    masking="s = Add(d, bias)",
+    guard="n = IsNaN(p) w = Where(n, zero, p)",
+)
+CAUSAL = written(
+    before="""rows = Shape<start = 2, end = 3>(q) columns = Shape<start = 2, end = 3>(k) size = Concat<axis = 0>(rows, columns)
+        ones = Expand(root, size) lower = Trilu<upper = 0>(ones) above = Equal(lower, zero) bias = Where(above, lowest, zero)""",
+    masking="s = Add(d, bias)",
+)
+GROUPED = written(
+    "float[B, 4, S, 4] q, float[B, 2, T, 4] a, float[B, 2, T, 4] b",
+    "n = Shape<end = 1>(q) t = Shape<start = 2>(a) size = Concat<axis = 0>(n, four, t) "
+    + " ".join(
+        f"{x}5 = Unsqueeze({x}, two) {x}r = Expand({x}5, repeat) {y} = Reshape<allowzero = 1>({x}r, size)"
+        for x, y in zip("ab", "kv")
+    ),
+)
+CACHED = written(
+    "float[B, 2, S, 4] q, float[B, 2, S, 4] a, float[B, 2, S, 4] b, float[B, 2, P, 4] past_k, float[B, 2, P, 4] past_v",
+    "k = Concat<axis = 2>(past_k, a) v = Concat<axis = -2>(past_v, b)",
+    outputs="y, k, v",
+)
+ONE_HEAD = written("float[B, S, 4] q, float[B, T, 4] k, float[B, T, 4] v", turn="[0, 2, 1]")
+LOWEST = np.finfo(np.float32).min
+CASES = [
+    fused(written(), "Attention"),
+    fused(PACKED, "Attention"),
+    fused(ONE_HEAD, "Attention"),
+    fused(
+        ADDED, "Mul ReduceMax Sub Add Attention", feeds=with_rows(ADDED, "bias", 0, -np.inf, LOWEST)
+    ),
+    fused(BY_KEY, "Mul ReduceMax Sub Add Shape Gather Shape Gather Concat Expand Attention"),
+    fused(FILLED, "Where Mul Attention", feeds=with_rows(FILLED, "hide", False, True)),
+    fused(GUARDED, "Mul Attention", feeds=with_rows(GUARDED, "bias", 0, -np.inf, LOWEST)),
+    fused(CAUSAL, "Attention"),
+    fused(
+        CAUSAL.replace("upper = 0", "upper = 1"),
+        "Shape Shape Concat Expand Trilu Equal Where Mul Attention",
+    ),
+    fused(GROUPED, "Attention"),
+    fused(CACHED, "Attention"),
+    fused(
+        CACHED.replace("y, k, v", "y, k, z").replace("kt =", "z = Neg(v) kt ="),
+        "Concat Concat Neg Attention",
+    ),
+    fused(PACKED, "MultiHeadAttention", target="onnxruntime"),
+    kept(ADDED, "no faster", target="onnxruntime"),
+    kept(FILLED.replace("hide, lowest", "hide, mild")),
+    kept(written(outputs="y, p")),
+    kept(written().replace("Softmax(s)", "Softmax<axis = 2>(s)")),
+    kept(written(SEPARATE.replace("[B, 2, T, 4] k", "[1, 2, T, 4] k")), "may differ"),
+    kept(written(f"{SEPARATE}, float[3, 1, 1, 1, 1] bias", masking="s = Add(d, bias)")),
+    kept(written(f"{SEPARATE}, float[C, 1, 1, 1] bias", masking="s = Add(d, bias)"), "enlarge"),
+    kept(written().replace("float", "double"), "this type"),
+]
+
+
+@each(CASES)
+def test_rule(case):
+    case.verify()
+
+
+@pytest.mark.parametrize("text", [PACKED, ONE_HEAD, BY_KEY, FILLED, GUARDED, CAUSAL, GROUPED])
+def test_each_form_becomes_one_kernel(text):
+    assert kinds(parse(text)) == "attention"
+    assert_kernels_agree(parse(text), (2, 3, 5), (1, 70, 130))
+
+
+@pytest.mark.parametrize("text", [ADDED, GUARDED])
+def test_the_kernel_treats_a_fully_masked_row_as_the_graph_does(text):
+    program = graphopt.compile(parse(text), backend="triton", fallback=False)
+    for feed in with_rows(text, "bias", -np.inf, LOWEST):
+        assert_same(list(program.run(feed).values()), run(parse(text), feed))

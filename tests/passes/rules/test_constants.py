@@ -2,7 +2,24 @@ import numpy as np
 
 from tests.passes.cases import declines, each, fires
 
+LOOP = """(float[2] x) => (y) <int64 trips = {TRIPS}, bool yes = {1}> { t = Loop(trips, yes, k) <body = b (int64 i, bool go, float[2] v)
+    => (bool more, float[2] next) { more = Identity(go) next = Add(v, OTHER) }> y = Mul(x, t) }"""
 CASES = [
+    fires(
+        "fold_constants",
+        LOOP.replace("TRIPS", "3").replace("OTHER", "k"),
+        "Mul",
+        weights={"k": (2,)},
+    ),
+    declines(
+        "fold_constants", LOOP.replace("TRIPS", "3").replace("OTHER", "x"), weights={"k": (2,)}
+    ),
+    declines(
+        "fold_constants",
+        LOOP.replace("TRIPS", "20000").replace("OTHER", "k"),
+        "too costly",
+        weights={"k": (2,)},
+    ),
     fires(
         "lift_constant",
         "(float[2] x) => (y) { k = Constant<value_floats = [1.0, 2.0]>() y = Add(x, k) }",
