@@ -26,6 +26,7 @@ _PASS_THROUGH = frozenset(
     {*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
 )
 _MOST_FOLLOWED = 256
+_MOST_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,14 @@ class InputPlan:
         """Feeds for run 0 or 1, to be tried until the model accepts one."""
         shapes = [described.shape for described in self._inputs]
         has_integers = any(described.dtype.is_integer() for described in self._inputs)
+        masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
+        shared = {size for i in self._inputs if i not in masked for size in i.shape}
+        masks = {i.shape[-1] for i in masked} - shared
         for constant in (None, 1, 0) if has_integers else (None,):
-            for sizes in candidates(shapes, self._equalities, run):
+            for sizes in candidates(shapes, self._equalities, run, masks):
                 counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
-                if sum(counts) <= _MOST_ELEMENTS:
+                too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
+                if sum(counts) <= _MOST_ELEMENTS and not too_long:
                     rng = np.random.default_rng(run)
                     yield {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
 

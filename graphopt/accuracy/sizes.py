@@ -14,12 +14,16 @@ _RUNS = ((2, (7, 16, 32, 64, 256, 1024, 16000)), (1, (12, 32, 64, 96, 224, 2048,
 _MOST_EQUALITIES = 64
 _MOST_SYMBOLS = 12
 _LARGEST_STEP = 32
+_LONGEST_SIDE = 256
 
 
 def candidates(
-    shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int
+    shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int, masks: Iterable[Dim]
 ) -> Iterator[Sizes]:
-    """Assignments for run 0 or run 1, the most revealing first: different sizes where possible."""
+    """Assignments for run 0 or run 1, the most revealing first: different sizes where possible.
+
+    `masks` are lengths that only masks have, which must cover the new tokens and the cached ones.
+    """
     places: dict[Atom, int] = {}
     for shape in shapes:
         for axis, size in enumerate(shape):
@@ -28,14 +32,19 @@ def candidates(
     usable = [pair for pair in equalities if symbols_of(*pair) <= places.keys()]
     usable = sorted(usable, key=lambda pair: (len(str(pair)), str(pair)))[:_MOST_EQUALITIES]
     batch, lengths = _RUNS[run]
+    spans = set(map(atom_of, masks))
     seen: list[Sizes] = []
     for length in lengths:
+        if length > _LONGEST_SIDE and len(places) > 2:
+            break  # Only audio needs this much, and the memory would grow with a power of it.
         step = 2 if length < 16 else min(length // 2, _LARGEST_STEP)
         others = [atom for atom, axis in places.items() if axis]
         distinct = {atom: length + step * (index % 4) for index, atom in enumerate(others)}
         by_axis = dict.fromkeys(others, length)
         for chosen in (distinct, by_axis):
-            sizes = _repaired({atom: chosen.get(atom, batch) for atom in places}, usable)
+            covered = sum(size for atom, size in chosen.items() if atom not in spans) or length
+            wanted = {atom: covered if atom in spans else chosen.get(atom, batch) for atom in places}
+            sizes = _repaired(wanted, usable)
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes

@@ -33,15 +33,17 @@ class ShapeConflict(Exception):
 class Symbol(Atom):
     """A size that is known only at run time. It may be 0 or 1."""
 
-    __slots__ = ("name",)
+    __slots__ = ("_label", "name")
 
-    def __init__(self, name: str | int) -> None:
+    def __init__(self, name: str | int, *, nonzero: bool = False) -> None:
         """Named sizes come from the model; numbered ones are those it left unnamed."""
         self.name = name if isinstance(name, str) else None
-        if isinstance(name, int):
-            super().__init__(f"?{name}", 0, math.inf)
-        else:
-            super().__init__(name if name.isidentifier() else ascii(name), 0, math.inf)
+        self._label = name
+        key = f"?{name}" if isinstance(name, int) else name if name.isidentifier() else ascii(name)
+        super().__init__(key + "!" * nonzero, int(nonzero), math.inf)
+
+    def at_least_one(self) -> Symbol:
+        return Symbol(self._label, nonzero=True)
 
 
 class Operation(Atom):

@@ -38,6 +38,8 @@ def test_indices_stay_in_their_smallest_table_and_vary():
         "(float[A, B] x, float[C, D] v) => (y) { y = Add(x, v) }",
         "(float[N, past] x, float[N, new] v, float[N, total] mask) => (y) { c = Concat<axis = 1>(x, v) y = Add(c, mask) }",
         "(float[N, T] x) => (y) <int64[3] s = {0, -1, 32}> { y = Reshape(x, s) }",
+        """(float[N, past] x, float[N, new] v, float[B, total] mask) => (y) <int64 zero = {0}, int64 one = {1}> {
+            c = Concat<axis = 1>(x, v) s = Shape(c) n = Gather(s, one) r = Range(zero, n, one) y = Gather<axis = 1>(mask, r) }""",
         "(float[1, 1, T] x) => (y) { y = Conv(x, w) }",
         "(float[T] x) => (y) <int64[2] s = {-1, 16}> { y = Reshape(x, s) }",
         "(seq(float[N]) x, string[2] s) => (y, s) { y = ConcatFromSequence<axis = 0>(x) }",

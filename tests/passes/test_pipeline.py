@@ -144,6 +144,14 @@ def test_equal_weights_are_stored_once_and_nearly_equal_ones_are_not():
     assert len(optimized(before, skip=["share_weights"]).graph.initializer) == 3
 
 
+def test_a_size_at_which_the_original_would_fail_is_ruled_out_unless_a_branch_hides_the_failure():
+    text = """(float[N, 2, 3, M] x, bool c) => (y, z) <int64[1] six = {6}, int64[2] rows = {0, -1}> {
+        n = Shape<end = 1>(x) m = Shape<start = 3>(x) t = Concat<axis = 0>(n, six, m) y = Reshape<allowzero = 1>(x, t) z = USE }"""
+    branch = "If(c) <then_branch = p () => (r) { r = Reshape(x, rows) }, else_branch = q () => (r) { r = Flatten(x) }>"
+    assert operators(optimized(parse(text.replace("USE", "Reshape(x, rows)")))) == "Reshape Reshape"
+    assert "Concat" in operators(optimized(parse(text.replace("USE", branch))))
+
+
 def test_a_node_that_can_only_fail_is_left_as_it_is():
     before = parse(
         "(float[2, 3] x) => (y) <int64[1] s = {5}> { t = Reshape(x, s) y = Transpose<perm = [7]>(t) }"

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape, ShapeConflict, symbol
+from graphopt.ir.dims import Shape, ShapeConflict, Symbol, symbol
 from graphopt.ir.facts import UNKNOWN, Fact, Facts, declared_dtype
 from graphopt.ir.infer.registry import INFERENCES, Result
 from graphopt.ir.infer.standard import infer_by_schema
 from graphopt.ir.nodes import attr, op_of, opset_of, schema_of, subgraphs
-from graphopt.ir.polynomial import Dim
+from graphopt.ir.polynomial import Atom, Dim, Expr, atom_of, substitute
 
 _LONGEST_SIZE = 400
 """A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
@@ -34,6 +34,8 @@ class Analysis(Facts):
         self._functions = model.functions
         self._seen: dict[ir.Node, list[Fact]] = {}
         self._loop_depth = 0
+        self._main = model.graph
+        self._never_zero: set[Atom] = set()
         for value in model.graph.inputs:
             if value.is_initializer() and model.ir_version < 4:
                 continue  # Weights had to be listed as inputs then, and are constant.
@@ -64,9 +66,25 @@ class Analysis(Facts):
         except ShapeConflict as conflict:
             self.invalid[node] = str(conflict)
             found = []
+        sizes = self.nonzero.pop(node, ())
+        if node.graph is self._main:  # An inner graph may never run.
+            self._never_zero.update(filter(None, map(atom_of, sizes)))
         results: Sequence[Result | Fact] = found if isinstance(found, list) else [found]
         for index, output in enumerate(node.outputs):
             self._record(output, results[index] if index < len(results) else UNKNOWN)
+
+    def rule_out_empty_inputs(self) -> None:
+        """Take as at least 1 each input size at which, were it 0, a node seen so far would fail."""
+        raised: dict[Atom, Dim] = {
+            atom: Expr.of(atom.at_least_one())
+            for atom in self._never_zero
+            if isinstance(atom, Symbol) and not atom.low
+        }
+        for value in self._main.inputs if raised else ():
+            if shape := self.shape(value):
+                self._record(value, Result(self.dtype(value), [substitute(size, raised) for size in shape]))
+        if raised:
+            self.infer_graph(self._main)
 
     def forget(self, node: ir.Node) -> None:
         self._seen.pop(node, None)

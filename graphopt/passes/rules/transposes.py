@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir import forms
+from graphopt.ir.dims import at_most
 from graphopt.ir.nodes import attr, made_by, op_of, operand, present
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
 from graphopt.passes import spelling
@@ -33,16 +34,20 @@ def transpose_chain(b: Builder, x: ir.Value) -> Outcome:
 
 
 @rule("Reshape")
-def transpose_between_reshapes(b: Builder, turned: ir.Value, _: ir.Value) -> Outcome:
+def transpose_between_reshapes(b: Builder, turned: ir.Value, target: ir.Value) -> Outcome:
     """Merging the leading axes, swapping the last two and unmerging is one Transpose."""
     swap = sole(turned, "Transpose")
     merge = made_by(swap.inputs[0], "Reshape") if swap and swap not in b.invalid else None
     if not swap or not merge or forms.permutation(b, swap) != (0, 2, 1):
         return None
     source, merged = b.shape(merge.inputs[0]), b.shape(swap.inputs[0])
-    if not source or not merged or len(source) < 3 or source[-2:] != merged[1:]:
+    if not source or not merged or len(source) < 3:
         return None
-    if b.shape(b.output) != (*source[:-2], source[-1], source[-2]):
+    swapped = (*source[:-2], source[-1], source[-2])
+    proved = (merged[1:], b.shape(b.output)) == (source[-2:], swapped)
+    # With a length of 0, the shapes are odd, but the second Reshape then fails or is empty anyway.
+    as_asked = ((b.dims(merge.inputs[1]) or ())[1:], b.dims(target)) == (source[-2:], swapped)
+    if not proved and not (as_asked and len(source) > 3 and all(at_most(1, size) for size in swapped[1:-1])):
         return Decline("the leading axes are not restored")
     rank = len(source)
     return b.Transpose(merge.inputs[0], perm=[*range(rank - 2), rank - 1, rank - 2])

@@ -14,6 +14,7 @@ def between(body):
 CANCEL = {"weights": {"k": (3,)}, "also": ("transpose_chain", "same_order")}
 CASES = [
     fires("transpose_between_reshapes", SWAP, "Transpose"),
+    fires("transpose_between_reshapes", SWAP.replace("2, 5, 3]", "2, T, 3]"), "Transpose"),
     declines("transpose_between_reshapes", SWAP.replace("(b, two,", "(two, b,"), "not restored"),
     fires(
         "cancel_transposes",
