@@ -63,7 +63,7 @@ def optimize(model: onnx.ModelProto, **settings: Unpack[_Settings]) -> onnx.Mode
 def optimize(model: ir.Model | PathLike, **settings: Unpack[_Settings]) -> ir.Model: ...
 
 
-def optimize(  # type: ignore[misc]
+def optimize(
     model: ModelLike,
     *,
     check: bool = True,

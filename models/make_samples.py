@@ -49,7 +49,8 @@ def encoder():
 encoder (int64[batch, length] input_ids, int64[batch, length] attention_mask)
   => (float[batch, length, {WIDTH}] hidden)
 <float one = {{1}}, float two = {{2}}, float half = {{0.5}}, float root_two = {{1.4142135}},
- float epsilon = {{1e-5}}, float lowest = {{-10000}}, float root_size = {{{(WIDTH // HEADS) ** 0.5}}},
+ float epsilon = {{1e-5}}, float lowest = {{-10000}},
+ float root_size = {{{(WIDTH // HEADS) ** 0.5}}},
  int64 first = {{0}}, int64 second = {{1}}, int64[1] front = {{0}}, int64[2] middle = {{1, 2}},
  int64[2] head_sizes = {{{HEADS}, {WIDTH // HEADS}}}, int64[1] width = {{{WIDTH}}}>
 {{

@@ -3,6 +3,7 @@
 python -m tests.random_graphs FIRST_SEED COUNT optimizer|conversion|kernels
 """
 
+import contextlib
 import random
 import sys
 import traceback
@@ -10,9 +11,10 @@ import traceback
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
 import graphopt
-from tests.support import MAX, assert_equivalent, assert_same, feeds_for, make_feed, run
+from tests.support import MAX, assert_equivalent, assert_same, feeds_for, make_feed, run, runner
 
 TYPES = [TensorProto.FLOAT] * 4 + [TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL]
 
@@ -262,10 +264,36 @@ class Generator:
         return self.node("If", test, then_branch=branch("Identity"), else_branch=branch("Neg"))
 
 
+def valid_feeds(model):
+    """ONNX Runtime concatenates empty tensors of any shape, and returns uninitialised memory."""
+    joins = [node for node in model.graph.node if node.op_type == "Concat"]
+    probe = onnx.ModelProto.FromString(model.SerializeToString())
+    names = {name for node in joins for name in node.input} - {
+        tensor.name for tensor in model.graph.initializer
+    }
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session, valid = runner(probe), []
+    for feed in feeds_for(model):
+        with contextlib.suppress(Exception):
+            values = dict(
+                zip((output.name for output in probe.graph.output), session.run(None, feed))
+            )
+            for node in joins:
+                axis = node.attribute[0].i
+                assert (
+                    len(
+                        {tuple(np.delete(values[n].shape, axis)) for n in node.input if n in values}
+                    )
+                    <= 1
+                )
+            valid.append(feed)
+    return valid
+
+
 def check_optimizer(seed):
     before = Generator(seed).generate()
     after = graphopt.optimize(before, check=False)
-    assert_equivalent(before, after)
+    assert_equivalent(before, after, valid_feeds(before))
     return after
 
 
@@ -280,19 +308,16 @@ def check_conversion(seed):
         assert opset < before.opset_import[0].version
         return
     assert after.opset_import[0].version == opset
-    assert_equivalent(before, after)
+    with contextlib.suppress(NotImplemented_):  # ONNX Runtime lacks some types in some opsets.
+        assert_equivalent(before, after, valid_feeds(before))
 
 
 def check_kernels(seed):
     model = Generator(seed).generate()
     program = graphopt.compile(model, backend="triton")
-    for feed in feeds_for(model)[::2]:
-        try:
-            want = run(model, feed)
-        except Exception:
-            continue
+    for feed in valid_feeds(model)[::2]:
         got = program.run(feed)
-        assert_same([got[output.name] for output in model.graph.output], want)
+        assert_same([got[output.name] for output in model.graph.output], run(model, feed))
 
 
 if __name__ == "__main__":

@@ -107,8 +107,8 @@ def assert_same(got, want, exact=False, tolerance=2e-5):
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * min(scale, 1e4))
 
 
-def assert_equivalent(before, after, feeds=None, exact=False, reference=False, needs_run=True):
-    """The two agree on every feed that the first accepts. Returns how many that is."""
+def assert_equivalent(before, after, feeds=None, exact=False, reference=False):
+    """The two agree on every feed that the first accepts."""
     old, new, accepted = runner(before, reference), runner(after, reference), 0
     for feed in feeds or feeds_for(before, special=exact):
         try:
@@ -117,5 +117,4 @@ def assert_equivalent(before, after, feeds=None, exact=False, reference=False, n
             continue
         accepted += 1
         assert_same(new.run(None, feed), want, exact)
-    assert accepted or not needs_run, "the original ran on no feed"
-    return accepted
+    assert accepted, "the original ran on no feed"

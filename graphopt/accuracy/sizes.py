@@ -43,7 +43,9 @@ def candidates(
         by_axis = dict.fromkeys(others, length)
         for chosen in (distinct, by_axis):
             covered = sum(size for atom, size in chosen.items() if atom not in spans) or length
-            wanted = {atom: covered if atom in spans else chosen.get(atom, batch) for atom in places}
+            wanted = {
+                atom: covered if atom in spans else chosen.get(atom, batch) for atom in places
+            }
             sizes = _repaired(wanted, usable)
             if sizes not in seen:
                 seen.append(sizes)

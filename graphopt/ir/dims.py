@@ -196,14 +196,15 @@ def settle(dim: Dim) -> Dim:
     """
     if not isinstance(dim, Expr) or not any(atom.args for atom in dim.atoms()):
         return dim
+    may_be_zero = [atom for atom in dim.symbols if not atom.low]
     try:
-        raised = substitute(dim, {atom: Expr.of(atom) + 1 for atom in dim.symbols})
+        raised = substitute(dim, {atom: Expr.of(atom) + 1 for atom in may_be_zero})
     except ShapeConflict:
         return dim
-    simple = substitute(raised, {atom: Expr.of(atom) - 1 for atom in dim.symbols})
+    simple = substitute(raised, {atom: Expr.of(atom) - 1 for atom in may_be_zero})
     if len(str(simple)) >= len(str(dim)):
         return dim
-    for atom in dim.symbols:
+    for atom in may_be_zero:
         try:
             if substitute(dim, {atom: 0}) != substitute(simple, {atom: 0}):
                 return dim

@@ -145,7 +145,7 @@ class Facts:
         if node is None or node.op_type != "Cast":
             return number
         exact = number is not None and number in (0, 1) and dtype in _NUMBERS
-        return np.array(number).astype(dtype.numpy())[()] if dtype and exact else None
+        return np.array(number).astype(dtype.numpy()).flat[0] if dtype and exact else None
 
     def scalar(self, value: ir.Value | None) -> float | None:
         """The value of a numeric constant with one element."""

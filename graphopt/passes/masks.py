@@ -86,7 +86,7 @@ def _constant_triangle(array: np.ndarray) -> tuple[float, float] | None:
     if min(array.shape) < 1 or array.shape[-1] < 2:
         return None
     below, above = array.flat[0], array.flat[1]
-    expected = np.where(np.tri(*array.shape[-2:], dtype=bool), below, above)
+    expected = np.where(np.tri(*array.shape[-2:], dtype=np.bool_), below, above)
     return (below.item(), above.item()) if (array == expected).all() else None
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.ir import forms
 from graphopt.ir.facts import Facts
-from graphopt.ir.nodes import made_by, op_of, operand, use_count
+from graphopt.ir.nodes import attr, made_by, op_of, operand, use_count
 from graphopt.ir.weights import Array
 
 _DEEPEST = 8
@@ -59,6 +60,17 @@ def along_axis(facts: Facts, constant: ir.Value, rank: int, axis: int, size: int
     if math.prod(padded) != padded[axis] or padded[axis] not in (1, size):
         return None
     return np.broadcast_to(np.asarray(facts.array(constant), np.float64).reshape(-1), size)
+
+
+def kept_reduction(
+    facts: Facts, value: ir.Value, op: str
+) -> tuple[ir.Value, tuple[int, ...]] | None:
+    """What `value` is the reduction `op` of, and over which axes, if it keeps them."""
+    node = made_by(value, op)
+    if node is None or node in facts.invalid or not attr(node, "keepdims", 1):
+        return None
+    axes = forms.reduced_axes(facts, node)
+    return (operand(node, 0), axes) if axes else None
 
 
 def is_about(found: float, ideal: float, dtype: ir.DataType | None) -> bool:

@@ -15,7 +15,7 @@ from graphopt.ir.dims import (
     settle,
     symbol,
 )
-from graphopt.ir.polynomial import divide_exactly, evaluate, high, low
+from graphopt.ir.polynomial import Expr, divide_exactly, evaluate, high, low
 
 N, M = symbol("n"), symbol("m")
 # Each operation, on sizes and on plain integers. Divisors are made positive.
@@ -51,6 +51,12 @@ def test_simplification_bounds_and_proofs_agree_with_plain_integers(first, secon
     assert evaluate(a, bindings) == evaluate(settle(a), bindings) == x
     assert low(a) <= x <= high(a)
     assert x <= y or not at_most(a, b)
+
+
+def test_a_size_that_is_at_least_one_is_not_taken_for_at_least_two():
+    positive = Expr.of(N.atom.at_least_one())
+    half = floordiv(positive, 2)
+    assert evaluate(settle(dims.select(half - 1, half, 7)), {positive.atom: 1}) == 7
 
 
 def test_equal_polynomials_are_equal_however_they_were_built():

@@ -82,7 +82,9 @@ class Analysis(Facts):
         }
         for value in self._main.inputs if raised else ():
             if shape := self.shape(value):
-                self._record(value, Result(self.dtype(value), [substitute(size, raised) for size in shape]))
+                self._record(
+                    value, Result(self.dtype(value), [substitute(size, raised) for size in shape])
+                )
         if raised:
             self.infer_graph(self._main)
 

@@ -97,7 +97,11 @@ def cast(facts: Facts, node: ir.Node) -> Result:
         dtype = ir.DataType(attr(node, "to"))
     else:
         raise ShapeConflict(f"there is no element type {attr(node, 'to')}")
-    number = facts.scalar(node.inputs[0]) if dtype in TRACKED_TYPES and facts.is_float(node.inputs[0]) else None
+    number = (
+        facts.scalar(node.inputs[0])
+        if dtype in TRACKED_TYPES and facts.is_float(node.inputs[0])
+        else None
+    )
     if number is not None and float(number).is_integer():
         x = x._replace(data=(int(number),))
     if x.data is None or dtype not in TRACKED_TYPES:

@@ -24,6 +24,7 @@ from graphopt.passes.rules import (  # noqa: F401
     shapes,
     siblings,
     slices,
+    softmax,
     transposes,
     zeros,
 )

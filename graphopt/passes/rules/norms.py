@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir import forms
 from graphopt.ir.infer.network import scales_per_group
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
 from graphopt.passes.builder import Builder
@@ -17,6 +17,7 @@ from graphopt.passes.matching import (
     as_product,
     both_orders,
     constant_last,
+    kept_reduction,
     sole,
 )
 from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
@@ -32,6 +33,38 @@ class _Normalised(NamedTuple):
     axes: tuple[int, ...]
     epsilon: float
     rest: Product
+
+
+@rule("Add", "Sub", exactness=_ROUNDING, phase=Phase.FUSE)
+def center_before_scaling(b: Builder, *_: ir.Value) -> Outcome:
+    """x*s + (β - mean(x)*s) = (x - mean(x))*s + β. Keras writes its layer norms the first way."""
+    terms = _signed_terms(b.output, 1, depth=2)
+    products = {term: as_product(b, term[1]) for term in terms if sole(term[1], "Mul")}
+    for (first, scaled), (second, shift) in permutations(products.items(), 2):
+        plain = len(scaled.factors) == len(shift.factors) == 2 and len(terms) <= 3
+        signs = first[0] * scaled.coefficient, second[0] * shift.coefficient
+        if not plain or scaled.divisors or shift.divisors or signs != (1, -1):
+            continue
+        for x, scale in both_orders(*scaled.factors):
+            for mean, same in both_orders(*shift.factors):
+                found = kept_reduction(b, mean, "ReduceMean")
+                if same is not scale or not found or found[0] is not x:
+                    continue
+                if not b.is_float(x) or b.rank(b.output) != b.rank(x):
+                    return Decline("x is no float, or the result has more axes")
+                result = b.Mul(b.Sub(x, mean), scale)
+                for sign, rest in (term for term in terms if term not in (first, second)):
+                    result = b.op("Add" if sign > 0 else "Sub", result, rest)
+                return result
+    return None
+
+
+def _signed_terms(value: ir.Value, sign: int, depth: int) -> list[tuple[int, ir.Value]]:
+    node = (made_by if depth == 2 else sole)(value, "Add", "Sub") if depth else None
+    if node is None:
+        return [(sign, value)]
+    signs = sign, -sign if node.op_type == "Sub" else sign
+    return [t for n in (0, 1) for t in _signed_terms(operand(node, n), signs[n], depth - 1)]
 
 
 @rule(
@@ -139,7 +172,7 @@ def _match_normalised(b: Builder) -> _Normalised | None:
             continue
         add = made_by(node.inputs[0], "Add")
         for variance, constant in both_orders(operand(add, 0), operand(add, 1)) if add else ():
-            mean, epsilon = _kept_mean(b, variance), b.scalar(constant)
+            mean, epsilon = kept_reduction(b, variance, "ReduceMean"), b.scalar(constant)
             if mean is None or epsilon is None:
                 continue
             for x in product.factors:
@@ -150,18 +183,9 @@ def _match_normalised(b: Builder) -> _Normalised | None:
     return None
 
 
-def _kept_mean(b: Builder, value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
-    """What `value` is the mean of, and over which axes, if it keeps them."""
-    node = made_by(value, "ReduceMean")
-    if node is None or node in b.invalid or not attr(node, "keepdims", 1):
-        return None
-    axes = forms.reduced_axes(b, node)
-    return (operand(node, 0), axes) if axes else None
-
-
 def _uncentered(b: Builder, centered: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:
     node = made_by(centered, "Sub")
-    if node is None or _kept_mean(b, operand(node, 1)) != (node.inputs[0], axes):
+    if node is None or kept_reduction(b, operand(node, 1), "ReduceMean") != (node.inputs[0], axes):
         return None
     return node.inputs[0]
 

@@ -124,9 +124,10 @@ def _repeats_its_half(b: Builder, table: ir.Value, depth: int) -> bool:
     if not shape or depth > _DEEPEST:
         return False
     if (tensor := b.tensor(table)) is not None:
-        return tensor.size <= _MOST_EXAMINED and np.array_equal(
-            *np.array_split(tensor.numpy(), 2, -1)
-        )
+        if tensor.size > _MOST_EXAMINED:
+            return False
+        first, second = np.array_split(tensor.numpy(), 2, -1)
+        return np.array_equal(first, second)
     if node and made_by(table, "Concat"):
         twice = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
         return twice and attr(node, "axis") in (-1, len(shape) - 1)

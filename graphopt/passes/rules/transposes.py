@@ -47,7 +47,9 @@ def transpose_between_reshapes(b: Builder, turned: ir.Value, target: ir.Value) -
     proved = (merged[1:], b.shape(b.output)) == (source[-2:], swapped)
     # With a length of 0, the shapes are odd, but the second Reshape then fails or is empty anyway.
     as_asked = ((b.dims(merge.inputs[1]) or ())[1:], b.dims(target)) == (source[-2:], swapped)
-    if not proved and not (as_asked and len(source) > 3 and all(at_most(1, size) for size in swapped[1:-1])):
+    if not proved and not (
+        as_asked and len(source) > 3 and all(at_most(1, size) for size in swapped[1:-1])
+    ):
         return Decline("the leading axes are not restored")
     rank = len(source)
     return b.Transpose(merge.inputs[0], perm=[*range(rank - 2), rank - 1, rank - 2])

@@ -22,9 +22,8 @@ def written(
     guard="w = Identity(p)",
     turn="[0, 1, 3, 2]",
 ):
-    text = f"""({inputs}) => ({outputs}) <{CONSTANTS}> {{ {before} kt = Transpose<perm = {turn}>(k) m = MatMul(q, kt) d = Div(m, root)
+    return f"""({inputs}) => ({outputs}) <{CONSTANTS}> {{ {before} kt = Transpose<perm = {turn}>(k) m = MatMul(q, kt) d = Div(m, root)
         {masking} p = Softmax(s) {guard} o = MatMul(w, v) {after} }}"""
-    return text
 
 
 def options(text, feeds=None, **more):

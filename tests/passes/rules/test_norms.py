@@ -31,7 +31,22 @@ def by_group(count):
     return AFFINE | {"weights": weights}
 
 
+KERAS = (
+    f"m = ReduceMean(x, axis) c = Sub(x, m) {spread('c')} i = Reciprocal(r) s = Mul(i, w) "
+    "u = Mul(x, s) "
+)
+WHOLE = AFFINE | {"also": ("common_subexpression", "fuse_layer_norm", "channel_constant_into_norm")}
 CASES = [
+    *(
+        fires("center_before_scaling", written(KERAS + end), "LayerNormalization", **WHOLE)
+        for end in (
+            "t = Mul(m, s) d = Sub(k, t) y = Add(u, d)",
+            "n = Neg(m) t = Mul(n, s) d = Add(t, k) y = Add(u, d)",
+            "t = Mul(s, m) y = Sub(u, t)",
+        )
+    ),
+    declines("center_before_scaling", written(KERAS + "t = Mul(m, s) y = Add(u, t)"), **WHOLE),
+    declines("center_before_scaling", written(KERAS + "t = Mul(m, i) y = Sub(u, t)"), **WHOLE),
     fires("fuse_layer_norm", written(LAYER), "LayerNormalization", **AFFINE),
     fires(
         "fuse_layer_norm",
