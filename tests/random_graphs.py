@@ -20,6 +20,8 @@ TYPES = [TensorProto.FLOAT] * 4 + [TensorProto.INT64, TensorProto.INT32, TensorP
 
 
 class Generator:
+    largest = 4096
+
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.opset = self.rng.choice([11, 13, 15, 18, 21, 24])
@@ -42,6 +44,7 @@ class Generator:
 
     def generate(self):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
+        steps = list(filter(None, steps))
         for _ in range(self.rng.randint(3, 14)):
             kept = len(self.nodes)
             name = self.pick()
@@ -49,7 +52,7 @@ class Generator:
                 result = self.rng.choice(steps)(name, self.values[name])
                 (value,) = run(self.model([result]), self.feed)
                 assert (
-                    0 < value.size <= 4096
+                    0 < value.size <= self.largest
                     and value.ndim <= 5
                     and np.abs(value).max(initial=0) < 1e4
                 )

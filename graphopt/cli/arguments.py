@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": "compare two models, or a model with its optimized or compiled self",
     "compile": "build a model's kernels for AMD GPUs; needs no GPU",
     "run": "run a model or a bundle on the inputs in an .npz file",
+    "bench": "time a model on each backend that is present, and list its kernels",
     "rules": "list the rewrite rules and their laws",
 }
 _EPILOG = "other commands (each takes --help):\n" + "\n".join(
@@ -99,12 +100,26 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=_BACKENDS, default="auto", help="auto: Triton if there is a GPU")
 
 
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL")
+    add("--feed", type=Path, metavar="IN.npz", help="use these inputs, not made-up ones")
+    add("--arch", metavar="GFX", help="model the kernels for this GPU; default with no GPU: gfx942")
+    add("--seconds", type=_seconds, default=1.0, metavar="S", help="for each backend; default: 1")
+
+
 def _rules(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--markdown", action="store_true", help="print the reference page")
 
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,5}(\.[0-9]*)?|\.[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"expected a number of seconds, not {quote(text)}")
+    return float(text)
 
 
 def _shape(text: str) -> tuple[str, list[int | str]]:
@@ -130,5 +145,6 @@ _GRAMMARS = {
     "check": _check,
     "compile": _compile,
     "run": _run,
+    "bench": _bench,
     "rules": _rules,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,6 +119,31 @@ def run(arguments: Namespace) -> Report:
     return Report(f"{table(rows)}\n{where}\n{_wrote(arguments.output)}", data)
 
 
+def bench(arguments: Namespace) -> Report:
+    from graphopt import timing
+    from graphopt.rocm.gpus import gpu_named
+
+    feed, gpu = _feed(arguments), gpu_named(arguments.arch) if arguments.arch else None
+    with about(arguments.model):
+        timings = timing.bench(Source(arguments.model), feed, gpu, arguments.seconds)
+    inputs = ", ".join(f"{printable(name)} {shape}" for name, shape in timings.shapes.items())
+    backends = [(name, f"{seconds * 1e3:,.3f}") for name, seconds in timings.backends.items()]
+    kernels = sorted(timings.kernels.items(), key=lambda item: -item[1].seconds)
+    kernels += [("All", timing.KernelFigures(*map(sum, zip(*(astuple(x) for _, x in kernels)))))]
+    rows = [
+        (name, x.launches, f"{x.seconds * 1e6:,.1f}", size(x.bytes), f"{x.roofline_share:.0%}")
+        for name, x in kernels
+    ]
+    how = "measured" if timings.measured else "modelled"
+    blocks = [
+        f"Inputs: {inputs}",
+        table([("Backend", "ms, measured"), *backends]),
+        table([(f"Kernel on {timings.arch}", "Launches", f"us, {how}", "Bytes", "Roofline"), *rows]),
+        *(f"Note: {note}." for note in timings.notes),
+    ]
+    return Report("\n\n".join(blocks), asdict(timings))
+
+
 def rules(arguments: Namespace) -> Report:
     entries = catalog()
     indent = {"initial_indent": "    ", "subsequent_indent": "    "}
@@ -153,5 +178,6 @@ COMMANDS: dict[str, Callable[[Namespace], Report]] = {
     "check": check,
     "compile": compile_,
     "run": run,
+    "bench": bench,
     "rules": rules,
 }

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
-from graphopt.ir.dims import at_most, ceildiv
+from graphopt.ir.dims import ceildiv, maximum
 from graphopt.ir.polynomial import Dim
+from graphopt.lowering.access import typical
 from graphopt.lowering.plan import Buffer, Step
 
 _SLOT_ALIGNMENT = 256
+_WORST_FIT = math.log(8)
 
 
 def place_in_arena(buffers: Mapping[int, Buffer], steps: Sequence[Step]) -> Dim:
@@ -21,7 +24,7 @@ def place_in_arena(buffers: Mapping[int, Buffer], steps: Sequence[Step]) -> Dim:
     free: list[int] = []
     for time, step in enumerate(steps):
         for buffer in step.writes:
-            if buffers[buffer].storage == "arena":
+            if buffers[buffer].storage == "arena" and buffer not in slot_of:
                 slot_of[buffer] = _take_slot(buffers[buffer].size, sizes, free)
         touched = dict.fromkeys((*step.reads, *step.writes))
         free += [slot_of[b] for b in touched if b in slot_of and last_use[b] == time]
@@ -34,16 +37,16 @@ def place_in_arena(buffers: Mapping[int, Buffer], steps: Sequence[Step]) -> Dim:
 
 
 def _take_slot(size: Dim, sizes: list[Dim], free: list[int]) -> int:
-    """A free slot of this size, else a larger one, else one that can grow, else a new one."""
-    choices = (
-        [slot for slot in free if sizes[slot] == size]
-        or [slot for slot in free if at_most(size, sizes[slot])]
-        or [slot for slot in free if at_most(sizes[slot], size)]
-    )
-    if not choices:
+    """The free slot that is nearest in size, which grows if it must, or else a new one."""
+
+    def misfit(slot: int) -> float:
+        ratio = max(typical(sizes[slot]), 1) / max(typical(size), 1)
+        return -1 if sizes[slot] == size else abs(math.log(ratio))
+
+    slot = min(free, key=misfit, default=None)
+    if slot is None or misfit(slot) > _WORST_FIT:
         sizes.append(size)
         return len(sizes) - 1
-    free.remove(slot := choices[0])
-    if not at_most(size, sizes[slot]):
-        sizes[slot] = size
+    free.remove(slot)
+    sizes[slot] = maximum(sizes[slot], size)
     return slot

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from graphopt.ir.dims import Shape, minimum
 from graphopt.ir.facts import Facts
-from graphopt.ir.nodes import attr, describe
-from graphopt.ir.polynomial import Dim, product
+from graphopt.ir.nodes import attr, describe, use_count
+from graphopt.ir.polynomial import Atom, Dim, product, symbols_of
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices, unflatten, variables
-from graphopt.lowering.loop_ir import Loop, Scalar, Tensor
+from graphopt.lowering.loop_ir import Const, Loop, Scalar, Scatter, Tensor, Window, all_hold, apply
 from graphopt.lowering.plan import Guard
 
 T = TypeVar("T")
@@ -38,26 +38,37 @@ def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
 class Context:
     """Collects the tensors and guards of one node."""
 
-    def __init__(self, facts: Facts, node: ir.Node, first_id: int) -> None:
-        self.facts, self.node, self._first_id = facts, node, first_id
+    def __init__(self, facts: Facts, node: ir.Node, first_id: int, bound: Set[Atom]) -> None:
+        """`bound` has the symbols whose values the host knows."""
+        self.facts, self.node, self._first_id, self._bound = facts, node, first_id, bound
         self.tensors: list[Tensor] = []
         self.guards: list[Guard] = []
 
     @property
     def shape(self) -> Shape:
         """Of the node's first output."""
-        return known(self.facts.shape(self.node.outputs[0]), "the output's rank")
+        return self.computable(known(self.facts.shape(self.node.outputs[0]), "the output's rank"))
 
     @property
     def dtype(self) -> ir.DataType:
         return known(self.facts.dtype(self.node.outputs[0]), "the output's type")
 
+    def computable(self, shape: Shape) -> Shape:
+        if not symbols_of(*shape) <= self._bound:
+            raise NoLowering("the result's shape depends on data")
+        return shape
+
+    def needs_output(self, number: int) -> bool:
+        return any(map(use_count, self.node.outputs[number : number + 1]))
+
     def attr(self, name: str, default: Any = None) -> Any:
         return attr(self.node, name, default)
 
-    def define(self, axes: Sequence[Var], body: Scalar) -> Tensor:
-        number = self._first_id + len(self.tensors)
-        tensor = Tensor(number, body.dtype, extents(axes), describe(self.node), tuple(axes), body)
+    def define(
+        self, axes: Sequence[Var], body: Scalar, scatter: Scatter | None = None, reach: Dim = 0
+    ) -> Tensor:
+        number, origin, shape = self._first_id + len(self.tensors), describe(self.node), extents(axes)
+        tensor = Tensor(number, body.dtype, shape, origin, tuple(axes), body, scatter, reach)
         self.tensors.append(tensor)
         return tensor
 
@@ -70,9 +81,13 @@ class Context:
         kept = variables("i", [1 if axis in axes else size for axis, size in enumerate(shape)])
         over = {axis: Var(f"r{axis}", shape[axis]) for axis in sorted(axes) if shape[axis] != 1}
         body = element(indices([over.get(axis, var) for axis, var in enumerate(kept)]))
-        return self.define(
-            kept, Loop(body.dtype, kind, tuple(over.values()), (body,)) if over else body
-        )
+        if over:
+            return self.define(kept, Loop(body.dtype, kind, tuple(over.values()), (body,)))
+        return self.define(kept, apply("sub", body.dtype, body, body) if kind == "deviation" else body)
+
+    def scalar(self, x: Tensor) -> Scalar:
+        """The one element of `x`."""
+        return self.reshape(x, ()).load(())
 
     def reshape(self, x: Tensor, shape: Shape | None = None) -> Tensor:
         target = self.shape if shape is None else shape
@@ -117,6 +132,20 @@ class Context:
             raise NoLowering(message)
         if zero != 0:
             self.guards.append(Guard(zero, f"{describe(self.node)}: {message}"))
+
+
+def window(kind: str, shape: Shape, term: Element) -> Scalar:
+    """Combine `term` over every index of `shape`, in a loop that each lane runs by itself."""
+    tap = Var("tap", product(shape))
+    body = term(unflatten(tap.index, shape))
+    return body if tap.extent == 1 else Window(body.dtype, kind, tap, body)
+
+
+def padded(x: Tensor, index: Sequence[Dim], fill: Scalar | float, *also: Dim) -> Scalar:
+    """`x` at `index`, or `fill` where that lies outside it or one of `also` is negative."""
+    inside = [*index, *(size - 1 - at for at, size in zip(index, x.shape)), *also]
+    outside = fill if isinstance(fill, Scalar) else Const(x.dtype, fill)
+    return apply("select", x.dtype, all_hold(inside), x.load(index, inside), outside)
 
 
 def known(value: T | None, what: str) -> T:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError
 from graphopt.ir.dims import ShapeConflict, Symbol, minimum
-from graphopt.ir.facts import INTEGERS
-from graphopt.ir.infer import analyze
-from graphopt.ir.nodes import describe, op_of, reads, use_count
+from graphopt.ir.facts import FLOATS, INTEGERS, Fact
+from graphopt.ir.infer import Analysis
+from graphopt.ir.infer.analysis import declared_shape
+from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
 from graphopt.ir.polynomial import Atom, atom_of, symbols_of
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, known
 from graphopt.lowering.indexing import Index, flatten, variables
-from graphopt.lowering.loop_ir import BOOL, FLOAT, Const, Scalar, Tensor, position
+from graphopt.lowering.loop_ir import BOOL, INT64, Const, Scalar, Tensor, position
 from graphopt.lowering.ops import LOWERINGS
-from graphopt.lowering.plan import Buffer, Guard
+from graphopt.lowering.plan import Buffer, Control, Guard
+from graphopt.passes.editing import is_weight
 
-KERNEL_TYPES = INTEGERS | {BOOL, FLOAT, ir.DataType.FLOAT16}
+KERNEL_TYPES = INTEGERS | FLOATS | {BOOL}
 
 
 @dataclass
@@ -31,39 +34,58 @@ class Partition:
     outputs: dict[ir.Value, int] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class HostNode:
+    """An If or a Loop, whose step still lacks the plans of its bodies."""
+
+    round: int
+    step: Control
+    bodies: list[LoweredGraph]
+
+
 class LoweredGraph:
-    """Work alternates in rounds: kernels, then one fallback partition, then kernels again.
+    """Work alternates in rounds: kernels, then what the host does, then kernels again.
 
     Each node joins the earliest round that its inputs allow, which keeps partitions few.
     """
 
-    def __init__(self, model: ir.Model) -> None:
-        self.facts = analyze(model)
+    def __init__(self, facts: Analysis, graph: ir.Graph, outer: Collection[Atom] = ()) -> None:
+        """`outer` has the sizes that are known where a body is entered."""
+        self.facts = facts
         self.tensors: dict[int, Tensor] = {}
         self.given: dict[int, Buffer] = {}
         """The tensors that no kernel computes."""
         self.round_of: dict[int, int] = {}
         self.partitions: dict[int, Partition] = {}
+        self.host_nodes: list[HostNode] = []
         self.guards: list[Guard] = []
         self._by_value: dict[ir.Value, Tensor] = {}
         self._ready: dict[ir.Value, int] = {}
         self._fallen: dict[ir.Value, int] = {}
-        self._bound: set[Atom] = set()
-        for value in model.graph.inputs:
+        self._bound = set(outer)
+        for value in graph.inputs:
             self._bind_sizes(value)
             self._give(value, Buffer("input", *self.facts[value][:2], data=value.const_value))
-        for node in model.graph:
+        self.known_at_entry = frozenset(self._bound)
+        for node in graph:
             self._add(node)
-        self.outputs = {value.name or "": self._tensor(value).id for value in model.graph.outputs}
+        self.outputs = {value.name or "": self._tensor(value).id for value in graph.outputs}
+        self.parameters = tuple(value.name or "" for value in graph.inputs)
+        self.results = tuple(value.name or "" for value in graph.outputs)
+
+    @property
+    def refusals(self) -> dict[ir.Node, str]:
+        return {n: why for part in self.partitions.values() for n, why in part.reasons.items()}
 
     def _add(self, node: ir.Node) -> None:
+        self.facts.infer(node)  # An earlier lowering may have learnt more about an input's shape.
         if node in self.facts.invalid:
             raise GraphoptError(f"{describe(node)}: {self.facts.invalid[node]}")
         if op_of(node) == "Constant" and self.facts.tensor(node.outputs[0]) is not None:
             return
         round_ = max((self._ready.get(value, 0) for value in reads(node)), default=0)
         try:
-            self._lower(node, round_)
+            (self._drive if op_of(node) in ("If", "Loop") else self._lower)(node, round_)
         except (NoLowering, ShapeConflict) as refusal:
             self._fall_back(node, str(refusal))
 
@@ -71,13 +93,15 @@ class LoweredGraph:
         is_sizes = len(node.outputs) == 1 and self.facts.dims(node.outputs[0]) is not None
         if not is_sizes and (not self.facts.is_standard(node) or node.op_type not in LOWERINGS):
             raise NoLowering("there is no lowering for this operator")
-        for value in (*filter(use_count, node.outputs), *(() if is_sizes else reads(node))):
+        for value in () if is_sizes else reads(node):
             self._require_kernel_tensor(value)
+        for value in filter(use_count, node.outputs):
+            self._require_kernel_type(value)
         operands = [] if is_sizes else [value and self._tensor(value) for value in node.inputs]
-        cx = Context(self.facts, node, len(self.tensors))
+        cx = Context(self.facts, node, len(self.tensors), self._bound)
         results = _sizes(cx) if is_sizes else LOWERINGS[node.op_type](cx, *operands)
         for tensor in cx.tensors:
-            for size in tensor.shape:
+            for size in cx.computable(tensor.shape):
                 cx.require(minimum(size, 0), f"size {size} must not be negative")
         for tensor in cx.tensors:
             self.tensors[tensor.id], self.round_of[tensor.id] = tensor, round_
@@ -86,14 +110,64 @@ class LoweredGraph:
             node.outputs, [results] if isinstance(results, Tensor) else results
         ):
             self._by_value[value], self._ready[value] = tensor, round_
+            # Inference leaves a size open where runtimes differ; the kernel has settled it.
+            self.facts.table[value] = self.facts[value]._replace(shape=tensor.shape)
+
+    def _require_kernel_type(self, value: ir.Value) -> None:
+        if (dtype := known(self.facts.dtype(value), "an operand's type")) not in KERNEL_TYPES:
+            raise NoLowering(f"kernels do not compute in {dtype}")
 
     def _require_kernel_tensor(self, value: ir.Value) -> None:
-        dtype, shape, data, _ = self.facts[value]
-        if known(dtype, "an operand's type") not in KERNEL_TYPES:
-            raise NoLowering(f"kernels do not compute in {dtype}")
+        self._require_kernel_type(value)
+        _, shape, data, _ = self.facts[value]
         sizes = (*known(shape, "a rank"), *(size for size in data or () if size is not None))
         if not symbols_of(*sizes) <= self._bound:
-            raise NoLowering("the result's shape depends on data")
+            raise NoLowering("an operand's shape depends on data")
+
+    def _drive(self, node: ir.Node, round_: int) -> None:
+        """The host drives an If or a Loop whose bodies are kernels throughout."""
+        for value in reads(node):
+            self._require_kernel_tensor(value)
+        for value in node.outputs:
+            self._require_kernel_type(value)
+        is_loop = node.op_type == "Loop"
+        graphs = subgraphs(node) if is_loop else [attr(node, f"{x}_branch") for x in ("then", "else")]
+        if is_loop:
+            _type_counters(self.facts, graphs[0])
+        bodies = [self._body(graph) for graph in graphs]
+        if is_loop:
+            self._shape_scan_outputs(node, graphs[0])
+        operands = tuple(value and self._tensor(value).id for value in node.inputs)
+        outside = (value for value in reads(node) if not is_weight(value))
+        captured = {value.name or "": self._tensor(value).id for value in outside}
+        for value in node.outputs:
+            self._ready[value] = round_ + 1
+            self._bind_sizes(value)
+        writes = tuple(self._give(v, Buffer("host", *self.facts[v][:2])).id for v in node.outputs)
+        step = Control(node.op_type, operands, captured, (), writes)
+        self.host_nodes.append(HostNode(round_, step, bodies))
+
+    def _body(self, graph: ir.Graph) -> LoweredGraph:
+        for value in graph.inputs:
+            self._require_kernel_type(value)
+        try:
+            body = LoweredGraph(self.facts, graph, self._bound)
+        except GraphoptError as error:  # A body that never runs may be as wrong as it likes.
+            raise NoLowering(f"in its body, {error}") from None
+        for node, reason in body.refusals.items():
+            raise NoLowering(f"in its body, {describe(node)}: {reason}")
+        return body
+
+    def _shape_scan_outputs(self, loop: ir.Node, body: ir.Graph) -> None:
+        carried = len(loop.inputs) - 2
+        for value, piece in zip(loop.outputs[carried:], body.outputs[1 + carried :]):
+            shape = known(self.facts.shape(piece), "the rank of a scan output")
+            sizes = (
+                size if symbols_of(size) <= self._bound else self.facts.unnamed_size(value, axis)
+                for axis, size in enumerate(shape, 1)
+            )
+            trips = self.facts.unnamed_size(value, 0)
+            self.facts.table[value] = Fact(self.facts.dtype(value), (trips, *sizes))
 
     def _fall_back(self, node: ir.Node, reason: str) -> None:
         needs = reads(node)
@@ -101,8 +175,7 @@ class LoweredGraph:
         partition = self.partitions.setdefault(round_, Partition())
         partition.reasons[node] = reason
         for value in needs:
-            is_weight = value.is_initializer() and not value.is_graph_input()
-            if not is_weight and self._fallen.get(value) != round_:
+            if not is_weight(value) and self._fallen.get(value) != round_:
                 partition.inputs[value] = self._tensor(value).id
         for value in node.outputs:
             self._fallen[value], self._ready[value] = round_, round_ + 1
@@ -120,7 +193,7 @@ class LoweredGraph:
             return self._by_value[value]
         dtype, shape, _, data = self.facts[value]
         if value in self._fallen:
-            tensor = self._give(value, Buffer("fallback", dtype, shape))
+            tensor = self._give(value, Buffer("host", dtype, shape))
             self.partitions[self._fallen[value]].outputs[value] = tensor.id
             return tensor
         if (
@@ -129,6 +202,8 @@ class LoweredGraph:
             and (fill := self.facts.fill(value)) is not None
         ):
             return self._define(value, Const(dtype, fill.item()))
+        if data is None and not is_weight(value):  # A body captures it.
+            return self._give(value, Buffer("input", dtype, shape))
         return self._give(value, Buffer("weight", dtype, shape, data=data or value.const_value))
 
     def _give(self, value: ir.Value, buffer: Buffer) -> Tensor:
@@ -150,9 +225,15 @@ class LoweredGraph:
         return tensor
 
 
+def _type_counters(facts: Analysis, body: ir.Graph) -> None:
+    """A Loop's trip number and condition are scalars, unless the body asks for vectors of one."""
+    for value, dtype in zip(body.inputs, (INT64, BOOL)):
+        facts.table[value] = Fact(dtype, (1,) * len(declared_shape(value) or ()))
+
+
 def _sizes(cx: Context) -> Tensor:
     """A small integer tensor that follows from sizes alone is chosen among them, never loaded."""
-    elements = known(cx.facts.dims(cx.node.outputs[0]), "an element")
+    elements = cx.computable(known(cx.facts.dims(cx.node.outputs[0]), "an element"))
 
     def element(index: Index) -> Scalar:
         place = flatten(index, cx.shape)

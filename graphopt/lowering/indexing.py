@@ -73,3 +73,7 @@ def _divisions(dim: Dim) -> int:
     if not isinstance(dim, Expr):
         return 0
     return sum(1 + sum(map(_divisions, atom.args)) for atom in dim.atoms() if atom.args)
+
+
+def replaced(index: Sequence[Dim], axis: int, value: Dim) -> Index:
+    return (*index[:axis], value, *index[axis + 1 :])

@@ -2,33 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphopt.errors import quote
 from graphopt.ir.dims import Operation, Symbol
 from graphopt.ir.polynomial import Atom, Dim
-from graphopt.lowering.fusion import Nest
-from graphopt.lowering.loop_ir import show
-from graphopt.lowering.plan import Buffer, Launch, Plan, Step
+from graphopt.lowering.fusion.groups import Group
+from graphopt.lowering.loop_ir import BOOL, Apply, Const, Load, Loop, Position, Scalar, Window
+from graphopt.lowering.plan import Buffer, Control, Fallback, Launch, Plan, Step
+from graphopt.lowering.planner import Planner
 
 
-def loop_listing(nests: Sequence[Nest], given: Mapping[int, Buffer]) -> str:
+def loop_listing(planner: Planner) -> str:
+    """Each kernel's loops, the nodes in it, and why it takes in no more."""
+    given = planner.graph.given
+
     def name(tensor: int) -> str:
         return quote(given[tensor].name) if tensor in given else f"t{tensor}"
 
     lines = []
-    for nest in nests:
-        output = nest.output
-        kind = f"{output.dtype.short_name()}{list(output.shape)}"
-        lines += [
-            f"t{output.id}: {kind} = {nest.kind} over {list(nest.axes)}",
-            *(f"  # {origin}" for origin in dict.fromkeys(tensor.origin for tensor in nest.fused)),
-            f"  # stored because {nest.reason}",
-            *(f"  {line}" for line in show(nest.value, name)),
-            "",
-        ]
+    for nest in planner.nests:
+        lines.append(f"{nest.kind} over {[*nest.outer, *nest.inner]}")
+        lines += [f"  # {origin}" for origin in dict.fromkeys(x.origin for x in nest.fused)]
+        lines += [f"  # {note}" for note in dict.fromkeys(nest.notes)]
+        for tensor in (planner.tensors[number] for number in sorted(nest.writes)):
+            order = f", axes in memory {list(tensor.layout)}" if tensor.layout else ""
+            lines.append(f"  t{tensor.id}: {tensor.dtype.short_name()}{list(tensor.shape)}{order}")
+        lines += [*(f"  {line}" for line in _statements(nest, name)), ""]
+    for node, bodies in planner.bodies.items():
+        for body in bodies:
+            lines.append(f"a body of the {node.step.op} that makes {list(map(name, node.step.writes))}")
+            lines += [*(f"  {line}".rstrip() for line in loop_listing(body).splitlines()), ""]
     return "\n".join(lines)
+
+
+def _statements(nest: Group, tensor_name: Callable[[int], str]) -> Iterator[str]:
+    """Numbered lines, operands first."""
+    names: dict[Scalar, str] = {}
+
+    def named(text: str, parts: list[Scalar]) -> str:
+        for part in parts:
+            text = text.replace(part.key, names[part])
+        return text
+
+    def visit(scalar: Scalar) -> Iterator[str]:
+        if isinstance(scalar, Const):
+            names[scalar] = repr(scalar.value)
+        if scalar not in names:
+            for child in scalar.children:
+                yield from visit(child)
+            text = named(_spelled(scalar, tensor_name), list(scalar.children))
+            names[scalar] = f"%{len(names)}"
+            yield f"{names[scalar]}: {scalar.dtype.short_name()} = {text}"
+
+    for store in nest.stores:
+        for scalar in store.scalars:
+            yield from visit(scalar)
+        target = f"{tensor_name(store.tensor)}{list(store.index)}"
+        yield named(f"{store.scatter or 'store'} {target} <- {store.value}", store.scalars)
+
+
+def _spelled(scalar: Scalar, tensor_name: Callable[[int], str]) -> str:
+    match scalar:
+        case Load(_, tensor, index, where):
+            return f"{tensor_name(tensor)}{list(index)}" + "".join(f" if {c} >= 0" for c in where)
+        case Position(dtype, dim):
+            return f"{dim} >= 0" if dtype == BOOL else str(dim)
+        case Apply(_, op, args):
+            return f"{op}({', '.join(map(str, args))})"
+        case Loop(_, kind, over, args):
+            return f"{kind} over {list(over)} of {list(args)}"
+        case Window(_, kind, tap, term):
+            return f"{kind} in each lane over {tap} of {term}"
+    return "the score"
 
 
 def plan_as_data(plan: Plan) -> dict[str, Any]:
@@ -54,20 +101,38 @@ def _buffer(buffer: Buffer) -> dict[str, Any]:
         "dtype": buffer.dtype and buffer.dtype.name,
         "shape": buffer.shape and [_size(size) for size in buffer.shape],
         "offset": _size(buffer.offset),
+        "layout": buffer.layout,
     }
 
 
 def _step(step: Step) -> dict[str, Any]:
-    if not isinstance(step, Launch):
+    if isinstance(step, Fallback):
         operators = [op for op, _ in step.reasons]
         return {"fallback": operators, "inputs": step.inputs, "outputs": step.outputs}
+    if isinstance(step, Control):
+        bodies = [
+            {"parameters": body.parameters, "results": body.results, **plan_as_data(body.plan)}
+            for body in step.bodies
+        ]
+        ports = {"operands": step.operands, "captured": step.captured, "outputs": step.writes}
+        return {"control": step.op, **ports, "bodies": bodies}
     return {
-        "fast": step.fast and step.fast.name,
+        "measure": _size(step.measure),
         "small": [_size(size) for size in step.small],
-        "general": step.general.name,
-        "programs": _size(step.programs),
-        "buffers": [*step.reads, *step.writes],
-        "sizes": [_size(size) for size in step.sizes],
+        "schedules": [
+            {"limit": limit, "launches": list(map(_launch, launches))}
+            for limit, launches in step.schedules
+        ],
+        "general": _launch(step.general),
+    }
+
+
+def _launch(launch: Launch) -> dict[str, Any]:
+    return {
+        "kernel": launch.kernel.name,
+        "programs": _size(launch.programs),
+        "buffers": launch.arguments,
+        "sizes": [_size(size) for size in launch.sizes],
     }
 
 

@@ -6,18 +6,39 @@ Fusion is then substitution: put a tensor's expression in the place of a load fr
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, reduce
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphopt.ir.dims import Shape, at_most
-from graphopt.ir.polynomial import Atom, Dim, Expr, high, is_nonnegative, map_symbols, symbols_of
-from graphopt.lowering.indexing import Index, Var
+from graphopt.ir.polynomial import (
+    Atom,
+    Dim,
+    Expr,
+    high,
+    is_nonnegative,
+    map_symbols,
+    product,
+    symbols_of,
+)
+from graphopt.lowering.indexing import Index, Var, flatten
 
 BOOL, FLOAT, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
-TEMPLATES = ("dot", "attention")
+INT32, DOUBLE = ir.DataType.INT32, ir.DataType.DOUBLE
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+"""These are computed in float32, and rounded only by a cast, a matrix instruction or a store."""
+
+TEMPLATES = {
+    "attention": "attention",
+    "cumprod": "scan",
+    "cumsum": "scan",
+    "dot": "dot",
+    "select": "select",
+}
+"""The kinds of Loop that bring a kernel's shape with them, and that kernel's kind."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +82,10 @@ class Const(Scalar):
     value: float
 
 
+ONES = Const(ir.DataType.INT8, 1)
+"""A dot with this operand is only a sum of the other, which quantized products need."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Position(Scalar):
     """An index or a size, as a number."""
@@ -96,7 +121,11 @@ class Apply(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop(Scalar):
-    """Combines `args` over `over`: a "sum", "max" or "min", or one of the TEMPLATES."""
+    """Combines `args` over `over`, with all lanes of a program working together.
+
+    The kind is one of the TEMPLATES, or a reduction: "sum", "prod", "max", "min", "peak" (a max
+    that may skip NaN), or "deviation" (the sum of squared distances from the mean).
+    """
 
     kind: str
     over: tuple[Var, ...]
@@ -111,6 +140,34 @@ class Loop(Scalar):
         return frozenset().union(*(arg.free for arg in self.args)) - set(self.over)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Window(Scalar):
+    """A "sum", "prod", "max" or "min" over `tap` that each lane works through by itself."""
+
+    kind: str
+    tap: Var
+    term: Scalar
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return (self.term,)
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return self.term.free - {self.tap}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score(Scalar):
+    """Inside the attention template, the product of the query and the key at `pair`."""
+
+    pair: Index
+
+    @property
+    def dims(self) -> Sequence[Dim]:
+        return self.pair
+
+
 class Indirect(Atom):
     """An index read from data. Negative ones count from the back, and all are kept in range."""
 
@@ -123,6 +180,15 @@ class Indirect(Atom):
         self.symbols = self.symbols | value.free
 
 
+class Scatter(NamedTuple):
+    """For each point of `axes`, `value` is "set" at `index`, or joins it by "add", "max", "min"."""
+
+    axes: tuple[Var, ...]
+    index: Index
+    value: Scalar
+    how: str
+
+
 @dataclass(frozen=True)
 class Tensor:
     id: int
@@ -133,9 +199,34 @@ class Tensor:
     axes: tuple[Var, ...] = ()
     body: Scalar | None = None
     """The element at `axes`. None for a tensor that is given: an input, a weight, a fallback's."""
+    scatter: Scatter | None = None
+    """Applied once `body` is stored."""
+    reach: Dim = 0
+    """A bound on the numbers in its index arithmetic, where they may exceed its size."""
+    layout: tuple[int, ...] | None = None
+    """The axes from the slowest in memory to the fastest, if they are not in their own order."""
+
+    @cached_property
+    def loop(self) -> Loop | None:
+        return next(iter(loops_of(self.body)), None) if self.body else None
+
+    @property
+    def is_template(self) -> bool:
+        return self.loop is not None and self.loop.kind in TEMPLATES
+
+    @property
+    def size(self) -> Dim:
+        """In bytes."""
+        return product(self.shape) * (self.dtype.bitwidth // 8)
+
+    def in_memory(self, by_axis: Sequence[Dim]) -> Index:
+        return tuple(by_axis if self.layout is None else (by_axis[axis] for axis in self.layout))
+
+    def offset(self, index: Sequence[Dim]) -> Dim:
+        return flatten(self.in_memory(index), self.in_memory(self.shape))
 
     def load(self, index: Sequence[Dim], where: Sequence[Dim] = ()) -> Scalar:
-        if isinstance(self.body, Const):
+        if isinstance(self.body, Const) and self.scatter is None:
             return self.body
         return _load(self.dtype, self.id, tuple(index), where)
 
@@ -156,6 +247,12 @@ def position(dim: Dim, dtype: ir.DataType = INT64) -> Scalar:
     return Const(dtype, dim) if isinstance(dim, int) else Position(dtype, dim)
 
 
+def all_hold(conditions: Sequence[Dim]) -> Scalar:
+    """Whether none of `conditions` is negative."""
+    tests: list[Scalar] = [position(condition, BOOL) for condition in conditions]
+    return reduce(lambda a, b: apply("and", BOOL, a, b), tests, Const(BOOL, True))
+
+
 def indirect(value: Scalar, extent: Dim) -> Dim:
     if extent == 1:
         return 0
@@ -169,14 +266,18 @@ def indirect(value: Scalar, extent: Dim) -> Dim:
 def apply(op: str, dtype: ir.DataType, *args: Scalar) -> Scalar:
     if op == "select" and isinstance(args[0], Const):
         return args[1] if args[0].value else args[2]
+    if op == "and" and dtype == BOOL:
+        for known, other in (args, args[::-1]):
+            if isinstance(known, Const):
+                return other if known.value else known
     if op == "cast" and args[0].dtype == dtype:
         return args[0]
     return Apply(dtype, op, args)
 
 
-def walk(root: Scalar) -> Iterator[Scalar]:
-    """Each distinct part of an expression, the root first."""
-    pending, seen = [root], {root}
+def walk(*roots: Scalar) -> Iterator[Scalar]:
+    """Each distinct part of the expressions, a root before its parts."""
+    pending, seen = list(dict.fromkeys(roots))[::-1], set(roots)
     while pending:
         yield (scalar := pending.pop())
         for child in scalar.children:
@@ -185,14 +286,26 @@ def walk(root: Scalar) -> Iterator[Scalar]:
                 pending.append(child)
 
 
+def loads_of(*roots: Scalar) -> list[Load]:
+    return [part for part in walk(*roots) if isinstance(part, Load)]
+
+
+def loops_of(*roots: Scalar) -> list[Loop]:
+    return [part for part in walk(*roots) if isinstance(part, Loop)]
+
+
+def is_product(dot: Loop) -> bool:
+    return ONES not in dot.args
+
+
 def rewrite(
     root: Scalar,
     bindings: Mapping[Var, Dim],
     *,
     where: Sequence[Dim] = (),
-    loads: Mapping[Load, Scalar] | None = None,
+    parts: Mapping[Scalar, Scalar] | None = None,
 ) -> Scalar:
-    """Substitute for variables, all at once; make each load conditional on `where`; expand `loads`.
+    """Substitute for variables, all at once; make each load conditional on `where`; replace `parts`.
 
     A Loop over a substituted variable runs over the variables that take its place.
     """
@@ -208,8 +321,8 @@ def rewrite(
 
     def rebuild(scalar: Scalar) -> Scalar:
         match scalar:
-            case Load() if loads and scalar in loads:
-                return visit(loads[scalar])
+            case _ if parts and scalar in parts:
+                return visit(parts[scalar])
             case Load(dtype, tensor, index, own):
                 return _load(dtype, tensor, dims(*index), (*dims(*own), *where))
             case Position(dtype, dim):
@@ -220,6 +333,9 @@ def rewrite(
                 if any(var in bindings for var in over):
                     over = tuple(sorted(loop_vars(*dims(*map(Expr.of, over)))))
                 return Loop(dtype, kind, over, tuple(map(visit, args)))
+            case Window(dtype, kind, tap, term):
+                (tap,) = loop_vars(*dims(Expr.of(tap)))
+                return Window(dtype, kind, tap, visit(term))
         return scalar
 
     def visit(scalar: Scalar) -> Scalar:
@@ -237,32 +353,18 @@ def _load(dtype: ir.DataType, tensor: int, index: Index, where: Sequence[Dim]) -
     return Load(dtype, tensor, index, tuple(needed))
 
 
-def show(root: Scalar, describe: Callable[[int], str]) -> list[str]:
-    """An expression as numbered lines, operands first."""
-    names: dict[Scalar, str] = {}
-    lines = []
+def rewrite_index(index: Sequence[Dim], bindings: Mapping[Var, Dim]) -> Index:
+    found = rewrite(Load(BOOL, -1, tuple(index)), bindings)
+    assert isinstance(found, Load)
+    return found.index
 
-    def name(scalar: Scalar) -> str:
-        if isinstance(scalar, Const):
-            return repr(scalar.value)
-        if scalar not in names:
-            parts = [name(child) for child in scalar.children]
-            match scalar:
-                case Load(_, tensor, index, where):
-                    text = f"{describe(tensor)}{list(index)}" + "".join(
-                        f" if {c} >= 0" for c in where
-                    )
-                case Position(dtype, dim):
-                    text = f"{dim} >= 0" if dtype == BOOL else str(dim)
-                case Apply(_, op, _):
-                    text = f"{op}({', '.join(parts)})"
-                case Loop(_, kind, over, _):
-                    text = f"{kind} over {list(over)} of ({', '.join(parts)})"
-            for child, part in zip(scalar.children, parts):
-                text = text.replace(child.key, part)
-            names[scalar] = f"%{len(names)}"
-            lines.append(f"{names[scalar]}: {scalar.dtype.short_name()} = {text}")
-        return names[scalar]
 
-    result = name(root)
-    return [*lines, f"store {result}"]
+def passes_before(scalar: Scalar, column: Var) -> int:
+    """How many passes over `column`, one after another, must end before `scalar` is known."""
+    inner = (loop for loop in loops_of(scalar) if column in loop.over)
+    return max((_pass_of(loop, column) for loop in inner), default=0)
+
+
+@lru_cache(maxsize=1024)
+def _pass_of(loop: Loop, column: Var) -> int:
+    return 1 + max(passes_before(arg, column) for arg in loop.args)

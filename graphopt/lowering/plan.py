@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import onnx
@@ -11,6 +13,8 @@ import onnx_ir as ir
 from graphopt.ir import weights
 from graphopt.ir.dims import Shape
 from graphopt.ir.polynomial import Dim, product
+from graphopt.lowering.tuning.candidates import Tiles
+from graphopt.lowering.tuning.profile import Profile
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.toolchain import Kernel
 
@@ -18,7 +22,8 @@ ALIGNMENT = 16
 SMALL_LIMIT = (1 << 31) - (1 << 20)
 """Below this, bytes and elements are counted in 32 bits, with room for a tile's overhang."""
 
-Storage = Literal["input", "weight", "arena", "own", "fallback"]
+Storage = Literal["input", "weight", "arena", "own", "host"]
+"""An "own" buffer is allocated in each run; a "host" one is the result of a step on the host."""
 
 
 class Guard(NamedTuple):
@@ -30,7 +35,7 @@ class Guard(NamedTuple):
 
 @dataclass
 class Buffer:
-    """A contiguous tensor in memory. Only a fallback's may lack a known type or shape."""
+    """A contiguous tensor in memory. Only a host step's may lack a known type or shape."""
 
     storage: Storage
     dtype: ir.DataType | None
@@ -40,6 +45,8 @@ class Buffer:
     """A weight, or an input's default."""
     offset: Dim = 0
     """In the arena, in bytes."""
+    layout: tuple[int, ...] | None = None
+    """The Transpose that takes a weight's `data` to `shape`."""
 
     @property
     def size(self) -> Dim:
@@ -49,16 +56,58 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Launch:
-    general: Kernel
-    """Right for any alignment and any size."""
-    fast: Kernel | None
-    """Needs every buffer aligned to ALIGNMENT, and all of `small` below SMALL_LIMIT."""
-    small: tuple[Dim, ...]
+    kernel: Kernel
     programs: Dim
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     sizes: tuple[Dim, ...]
-    """The kernel's arguments are `reads`, then `writes`, then these."""
+    """These follow the buffers among the kernel's arguments."""
+    profile: Profile[Dim]
+    tiles: Tiles
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (*self.reads, *self.writes)
+
+
+class Schedule(NamedTuple):
+    """The launches for a Task whose measure is at most `limit`. The last schedule has none."""
+
+    limit: int | None
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One fused group of nodes."""
+
+    general: Launch
+    """Right for any alignment and any size."""
+    schedules: tuple[Schedule, ...]
+    """These need every buffer aligned to ALIGNMENT, and all of `small` below SMALL_LIMIT."""
+    measure: Dim
+    small: tuple[Dim, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Of every variant."""
+        return [*(x for schedule in self.schedules for x in schedule.launches), self.general]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.general.reads
+
+    @cached_property
+    def writes(self) -> tuple[int, ...]:
+        """With the workspaces of split sums."""
+        return tuple(dict.fromkeys(buffer for x in self.launches for buffer in x.writes))
+
+    def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
+        if aligned and all(size(count) < SMALL_LIMIT for count in self.small):
+            for limit, launches in self.schedules:
+                if limit is None or size(self.measure) <= limit:
+                    return launches
+        return (self.general,)
 
 
 @dataclass(frozen=True)
@@ -80,7 +129,29 @@ class Fallback:
         return tuple(self.outputs.values())
 
 
-Step = Launch | Fallback
+class Body(NamedTuple):
+    plan: Plan
+    parameters: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Control:
+    """An If, whose bodies are its two branches, or a Loop. The host reads the conditions."""
+
+    op: str
+    operands: tuple[int | None, ...]
+    captured: dict[str, int]
+    """What the bodies read from outside, by name."""
+    bodies: tuple[Body, ...]
+    writes: tuple[int, ...]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (*(buffer for buffer in self.operands if buffer is not None), *self.captured.values())
+
+
+Step = Task | Fallback | Control
 
 
 @dataclass(frozen=True)
@@ -93,8 +164,17 @@ class Plan:
     arena_size: Dim
 
     @property
-    def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
+    def inputs(self) -> dict[int, Buffer]:
+        return {number: x for number, x in self.buffers.items() if x.storage == "input"}
+
+    @property
+    def tasks(self) -> Iterator[Task]:
+        """Those of the bodies too."""
+        for step in self.steps:
+            if isinstance(step, Task):
+                yield step
+            for body in step.bodies if isinstance(step, Control) else ():
+                yield from body.plan.tasks
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -102,5 +182,4 @@ class Plan:
 
     @property
     def kernels(self) -> dict[str, Kernel]:
-        variants = (kernel for launch in self.launches for kernel in (launch.fast, launch.general))
-        return {kernel.name: kernel for kernel in variants if kernel is not None}
+        return {x.kernel.name: x.kernel for task in self.tasks for x in task.launches}

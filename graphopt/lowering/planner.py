@@ -3,105 +3,104 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
+from graphopt import progress
 from graphopt.errors import UnsupportedError, listing
-from graphopt.ir.dims import at_most
 from graphopt.ir.nodes import describe
-from graphopt.ir.polynomial import Dim, low, product, symbols_of
+from graphopt.ir.polynomial import symbols_of
 from graphopt.lowering.arena import place_in_arena
-from graphopt.lowering.codegen.kernels import Generated, generate
-from graphopt.lowering.fusion import Nest, fuse
-from graphopt.lowering.graph import LoweredGraph
+from graphopt.lowering.expansion import lower_with_expansion
+from graphopt.lowering.fusion import fuse
+from graphopt.lowering.graph import HostNode, LoweredGraph
+from graphopt.lowering.layout import choose_layouts
+from graphopt.lowering.nests import nest_of
 from graphopt.lowering.partitions import fallback_step
-from graphopt.lowering.plan import SMALL_LIMIT, Buffer, Launch, Plan, Step
-from graphopt.lowering.tiling import Tiles, choose_tiles
-from graphopt.passes.options import Options
-from graphopt.passes.pipeline import optimize_in_place
+from graphopt.lowering.plan import Body, Buffer, Control, Fallback, Plan, Step
+from graphopt.lowering.tasks import Fits, Job, KernelTable, TaskMaker
 from graphopt.rocm.gpus import Gpu
-from graphopt.rocm.toolchain import Kernel
+
+
+def planner_for(model: ir.Model, *, fallback: bool) -> Planner:
+    """Rewrites `model` for the lowering."""
+    graph = lower_with_expansion(model)
+    if graph.refusals and not fallback:
+        refused = [f"{describe(node)} ({reason})" for node, reason in graph.refusals.items()]
+        raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(refused, 5)}")
+    return Planner(model, graph)
 
 
 class Planner:
     """Does what no GPU affects once, and then makes a plan for each GPU asked of it."""
 
-    def __init__(self, model: ir.Model, *, fallback: bool) -> None:
-        """Rewrites `model` for the lowering."""
-        optimize_in_place(model, Options(target="triton"))
-        self.graph = graph = LoweredGraph(model)
-        reasons = [item for part in graph.partitions.values() for item in part.reasons.items()]
-        if reasons and not fallback:
-            refused = listing([f"{describe(node)} ({reason})" for node, reason in reasons], most=5)
-            raise UnsupportedError(f"fallback is off, and there is no kernel for {refused}")
+    def __init__(self, model: ir.Model, graph: LoweredGraph) -> None:
+        self.graph = graph
         self._fallbacks = {
             round_: fallback_step(model, graph.facts, partition)
             for round_, partition in graph.partitions.items()
             if partition.outputs
         }
-        stored = {buffer for step in self._fallbacks.values() for buffer in step.reads}
+        self.bodies = {
+            node: [Planner(model, body) for body in node.bodies] for node in graph.host_nodes
+        }
+        steps: list[Fallback | Control] = [*self._fallbacks.values()]
+        steps += [node.step for node in graph.host_nodes]
+        self._visible = {*graph.outputs.values(), *(n for step in steps for n in step.reads)}
         order = sorted(graph.tensors.values(), key=lambda tensor: graph.round_of[tensor.id])
-        self.nests = fuse(order, stored | set(graph.outputs.values()))
+        groups = fuse(order, self._visible, graph.round_of)
+        weights = {n for n, buffer in graph.given.items() if buffer.storage == "weight"}
+        fixed = self._visible | (graph.given.keys() - weights)
+        self.tensors = choose_layouts(groups, graph.tensors, weights, fixed)
+        self.nests = [nest_of(group, self.tensors) for group in groups]
 
-    def plan(self, gpu: Gpu) -> Plan:
-        graph, kernels = self.graph, _Kernels()
-        timeline: list[tuple[int, int, Step]] = [(n, 1, s) for n, s in self._fallbacks.items()]
-        for nest in self.nests:
-            timeline.append((graph.round_of[nest.output.id], 0, self._launch(nest, gpu, kernels)))
-        steps = tuple(step for *_, step in sorted(timeline, key=lambda entry: entry[:2]))
-        buffers = self._buffers(steps)
+    def plan(self, gpu: Gpu, fits: Fits | None = None) -> Plan:
+        """With `fits`, a kernel that it refuses makes way for the next best tiling."""
+        return self._plan(KernelTable(gpu, fits))
+
+    def _plan(self, kernels: KernelTable) -> Plan:
+        graph, maker = self.graph, TaskMaker(self.tensors, kernels)
+        timeline: list[tuple[int, Step]] = []
+        for done, job in enumerate(self._jobs()):
+            progress.report(f"making kernels for {kernels.gpu.arch}", done, len(self.nests))
+            timeline.append((graph.round_of[job.nest.stores[0].tensor], maker.task(job)))
+        timeline += self._fallbacks.items()
+        timeline += [(node.round, self._control(node, kernels)) for node in graph.host_nodes]
+        steps = tuple(step for _, step in sorted(timeline, key=lambda entry: entry[0]))
+        buffers = self._buffers(steps, maker)
         arena_size = place_in_arena(buffers, steps)
         guards = tuple({guard.zero: guard for guard in reversed(graph.guards)}.values())[::-1]
-        return Plan(gpu, buffers, steps, graph.outputs, guards, arena_size)
+        return Plan(kernels.gpu, buffers, steps, graph.outputs, guards, arena_size)
 
-    def _buffers(self, steps: tuple[Step, ...]) -> dict[int, Buffer]:
-        graph = self.graph
-        needed = {*graph.outputs.values(), *(b for s in steps for b in (*s.reads, *s.writes))}
-        buffers = {n: b for n, b in graph.given.items() if n in needed or b.storage == "input"}
-        inputs = [buffer for buffer in buffers.values() if buffer.storage == "input"]
-        from_inputs = symbols_of(*(size for buffer in inputs for size in buffer.shape or ()))
-        for tensor in (nest.output for nest in self.nests):
-            # The arena is laid out before the first step, and reused after the last.
-            planned = symbols_of(*tensor.shape) <= from_inputs
-            in_arena = planned and tensor.id not in graph.outputs.values()
-            buffers[tensor.id] = Buffer("arena" if in_arena else "own", tensor.dtype, tensor.shape)
-        return buffers
+    def _jobs(self) -> Iterator[Job]:
+        readers = Counter(tensor for nest in self.nests for tensor in nest.reads)
+        for nest in self.nests:
+            readers.subtract(nest.reads)
+            scattered = {n for n in nest.writes if self.tensors[n].scatter is not None}
+            yield Job(nest, {n for n in nest.reads | nest.writes if not readers[n]} - scattered)
 
-    def _launch(self, nest: Nest, gpu: Gpu, kernels: _Kernels) -> Launch:
-        tensors, tiles = self.graph.tensors, choose_tiles(nest, gpu)
-        narrow, wide = (generate(nest, tiles, tensors, wide=flag) for flag in (False, True))
-        in_memory = [*(tensors[read] for read in narrow.reads), nest.output]
-        limits: list[Dim] = [product(t.shape) * (t.dtype.bitwidth // 8) for t in in_memory]
-        limits += [product(tensor.shape) for tensor in nest.fused]
-        limits += [*narrow.sizes, *(-size for size in narrow.sizes)]
-        limits = [size for size in dict.fromkeys(limits) if not at_most(size, SMALL_LIMIT - 1)]
-        can_be_small = all(low(size) < SMALL_LIMIT for size in limits)
-        return Launch(
-            general=kernels.get(nest, wide, tiles, promises=False),
-            fast=kernels.get(nest, narrow, tiles, promises=True) if can_be_small else None,
-            small=tuple(limits),
-            programs=narrow.programs if product(nest.output.shape) != 0 else 0,
-            reads=narrow.reads,
-            writes=(nest.output.id,),
-            sizes=narrow.sizes,
+    def _control(self, node: HostNode, kernels: KernelTable) -> Control:
+        bodies = (
+            Body(planner._plan(kernels), planner.graph.parameters, planner.graph.results)
+            for planner in self.bodies[node]
         )
+        return replace(node.step, bodies=tuple(bodies))
 
-
-class _Kernels:
-    """Names kernels. Launches with the same code, as in repeated layers, share one."""
-
-    def __init__(self) -> None:
-        self._known: dict[object, Kernel] = {}
-        self._counts: Counter[tuple[str, bool]] = Counter()
-
-    def get(self, nest: Nest, code: Generated, tiles: Tiles, *, promises: bool) -> Kernel:
-        key = code.body, tuple(code.parameters.values()), tiles.num_warps, promises
-        if key not in self._known:
-            stem = "gemm" if nest.kind == "dot" else nest.kind
-            name = f"{stem}_{self._counts[stem, promises]}{'' if promises else '_general'}"
-            self._counts[stem, promises] += 1
-            source = f"def {name}({', '.join(code.parameters)}):\n{code.body}"
-            self._known[key] = Kernel(
-                name, source, code.parameters, tiles.num_warps, tiles.num_stages, promises
-            )
-        return self._known[key]
+    def _buffers(self, steps: tuple[Step, ...], maker: TaskMaker) -> dict[int, Buffer]:
+        graph = self.graph
+        needed = {*graph.outputs.values(), *(n for s in steps for n in (*s.reads, *s.writes))}
+        needed |= {n for n, buffer in graph.given.items() if buffer.storage == "input"}
+        buffers = {}
+        for tensor in (maker.tensors[number] for number in sorted(needed)):
+            shape = tensor.in_memory(tensor.shape)
+            if tensor.id in graph.given:
+                given = graph.given[tensor.id]
+                buffers[tensor.id] = replace(given, shape=given.shape and shape, layout=tensor.layout)
+                continue
+            shape = (maker.workspaces[tensor.id],) if tensor.id in maker.workspaces else shape
+            # The arena is laid out before the first step, and reused after the last.
+            planned = symbols_of(*shape) <= graph.known_at_entry and tensor.id not in self._visible
+            buffers[tensor.id] = Buffer("arena" if planned else "own", tensor.dtype, shape)
+        return buffers

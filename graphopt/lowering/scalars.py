@@ -1,4 +1,4 @@
-"""Arithmetic on loop IR scalars. What Triton lacks is composed here from what it has."""
+"""Arithmetic on loop IR scalars."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def _unary(op: str) -> Callable[[Scalar], Scalar]:
 
 
 add, sub, mul, div, rem = map(_binary, ("add", "sub", "mul", "div", "rem"))
-and_, or_, xor = map(_binary, ("and", "or", "xor"))
+and_, or_, xor, shl, shr = map(_binary, ("and", "or", "xor", "shl", "shr"))
+exact_div = _binary("div_rn")
+"""Of float32, and correctly rounded on every GPU, which `div` is not on NVIDIA's."""
 eq, ne, lt, le = (_binary(op, BOOL) for op in ("eq", "ne", "lt", "le"))
 abs_, ceil, cos, erf, exp, floor, log, sin, sqrt = map(
     _unary, ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")
@@ -44,6 +46,10 @@ def cast(x: Scalar, dtype: ir.DataType) -> Scalar:
     if dtype == BOOL and x.dtype != BOOL:
         return ne(x, 0)
     return apply("cast", dtype, x)
+
+
+def bitcast(x: Scalar, dtype: ir.DataType) -> Scalar:
+    return apply("bitcast", dtype, x)
 
 
 def select(condition: Scalar, a: Operand, b: Operand) -> Scalar:
@@ -97,29 +103,9 @@ def round_to_even(x: Scalar) -> Scalar:
     return select(or_(lt(0.5, fraction), and_(eq(fraction, 0.5), odd)), add(down, 1), down)
 
 
-def sigmoid(x: Scalar) -> Scalar:
-    return div(1, add(exp(neg(x)), 1))
+def square(x: Scalar) -> Scalar:
+    return mul(x, x)
 
 
-def expm1(x: Scalar) -> Scalar:
-    """Near zero, where exp(x) - 1 would cancel, its series is exact to float32."""
-    series: Scalar = Const(x.dtype, 1)
-    for order in range(7, 1, -1):
-        series = add(mul(mul(series, x), 1 / order), 1)
-    return select(lt(abs_(x), 0.25), mul(series, x), sub(exp(x), 1))
-
-
-def tanh(x: Scalar) -> Scalar:
-    decay = expm1(mul(abs_(x), -2))
-    size = div(neg(decay), add(decay, 2))
-    return select(lt(x, 0), neg(size), size)
-
-
-def log1p(x: Scalar) -> Scalar:
-    """Dividing by the rounded sum's excess cancels the rounding error of 1 + x."""
-    total = add(x, 1)
-    return select(eq(total, 1), x, mul(log(total), div(x, sub(total, 1))))
-
-
-def softplus(x: Scalar) -> Scalar:
-    return add(maximum(x, 0), log1p(exp(neg(abs_(x)))))
+def scaled(x: Scalar, factor: float) -> Scalar:
+    return x if factor == 1 else mul(x, factor)

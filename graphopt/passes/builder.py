@@ -144,11 +144,12 @@ class Builder(Analysis):
 
     def computes_fused(self, x: ir.Value) -> bool:
         """Whether composites take `x`. They hold constants and statistics in float32 at most."""
-        if self.options.target == "triton" and self.graph is not self.model.graph:
-            return False  # The bodies of control flow run in ONNX Runtime.
-        return (
-            self.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and self.rank(x) is not None
-        )
+        types = [ir.DataType.FLOAT, ir.DataType.FLOAT16]
+        if self.options.target == "triton":
+            if self.graph is not self.model.graph:
+                return False  # A body may have to run in ONNX Runtime, which has no composites.
+            types.append(ir.DataType.BFLOAT16)
+        return self.dtype(x) in types and self.rank(x) is not None
 
     def fused(self, composite: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """A composite, with the meaning of ONNX's newest operator of that name."""

@@ -6,13 +6,21 @@ import hashlib
 import importlib.util
 import linecache
 import re
+import subprocess
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from graphopt.errors import UnsupportedError
 from graphopt.rocm.gpus import Gpu
+
+_MATRIX = re.compile(r"\b(v_mfma_|v_wmma_|wgmma\.mma|mma\.sync)")
+_WIDE_LOAD = re.compile(
+    r"\b((buffer|global)_load_(lds_)?(dwordx4|b128)\b|ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg)"
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,8 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
     function = JITFunction(load_function(kernel.name, kernel.source))
     arch = gpu.arch if gpu.backend == "hip" else int(gpu.arch.removeprefix("sm"))
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.
+        options["matrix_instr_nonkdim"] = 16
     with triton.knobs.compilation.scope():
         # Line information would put this machine's paths into the code object.
         triton.knobs.compilation.disable_line_info = True
@@ -87,16 +97,46 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
         )
 
 
+def code_object(compiled: Any) -> tuple[str, bytes]:
+    """Its file suffix and its bytes."""
+    suffix = "hsaco" if "hsaco" in compiled.asm else "cubin"
+    return suffix, compiled.asm[suffix]
+
+
+def assembly_of(compiled: Any) -> str:
+    return compiled.asm["amdgcn" if "amdgcn" in compiled.asm else "ptx"]
+
+
 def resources_of(compiled: Any) -> Resources:
-    assembly = compiled.asm["amdgcn"]
-
-    def figure(name: str) -> int:
-        return int(re.findall(rf"\.{name}:\s*(\d+)", assembly)[0])
-
+    assembly = assembly_of(compiled)
+    if "cubin" in compiled.asm:
+        usage = _cubin_usage(compiled.asm["cubin"])
+        registers, spilled = _figure("REG", usage), _figure("STACK", usage) // 4
+    else:
+        registers, spilled = _figure(".vgpr_count", assembly), _figure(".vgpr_spill_count", assembly)
     return Resources(
-        vgprs=figure("vgpr_count"),
-        spilled_vgprs=figure("vgpr_spill_count"),
+        vgprs=registers,
+        spilled_vgprs=spilled,
         lds_bytes=compiled.metadata.shared,
-        matrix_instructions=bool(re.search(r"\bv_(mfma|wmma)_", assembly)),
-        wide_loads=bool(re.search(r"\b(buffer|global)_load_(dwordx4|b128)\b", assembly)),
+        matrix_instructions=bool(_MATRIX.search(assembly)),
+        wide_loads=bool(_WIDE_LOAD.search(assembly)),
     )
+
+
+def fits(kernel: Kernel, gpu: Gpu) -> bool:
+    """Triton itself lets a kernel spill, and lets too much LDS pass until the launch."""
+    resources = resources_of(compile_kernel(kernel, gpu))
+    return not resources.spilled_vgprs and resources.lds_bytes <= gpu.lds_bytes
+
+
+def _cubin_usage(cubin: bytes) -> str:
+    import triton
+
+    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _figure(name: str, text: str) -> int:
+    return int(re.findall(rf"{re.escape(name)}:\s*(\d+)", text)[0])

@@ -16,13 +16,14 @@ from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, cause, printable
 from graphopt.files import PathLike, atomic_write
 from graphopt.ir.saving import write_scratch
+from graphopt.lowering.access import typical
 from graphopt.lowering.listing import loop_listing, plan_as_data
 from graphopt.lowering.plan import Plan
-from graphopt.lowering.planner import Planner
+from graphopt.lowering.planner import planner_for
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.rocm.gpus import gpu_named
-from graphopt.rocm.toolchain import compile_kernel, require_triton, resources_of
+from graphopt.rocm.toolchain import assembly_of, code_object, compile_kernel, fits, require_triton, resources_of
 from graphopt.runtime.bundle import write_bundle
 from graphopt.runtime.program import announce_fallbacks
 from graphopt.version import __version__
@@ -43,10 +44,10 @@ def build_bundle(
         # The stored graph is plain ONNX, so that any backend can run it.
         write_scratch(model, Path(folder))
         members: dict[str, bytes | Path] = {f.name: f for f in sorted(Path(folder).iterdir())}
-        planner = Planner(model, fallback=True)
-        plans = [planner.plan(gpu) for gpu in gpus]
+        planner = planner_for(model, fallback=True)
+        plans = [planner.plan(gpu, fits) for gpu in gpus]
         fallbacks = announce_fallbacks(plans[0])
-        listings = {"loops.txt": loop_listing(planner.nests, planner.graph.given)}
+        listings = {"loops.txt": loop_listing(planner)}
         targets = {
             plan.gpu.arch: _build_target(plan, members, listings) | {"fallbacks": fallbacks}
             for plan in plans
@@ -62,18 +63,19 @@ def _build_target(
     plan: Plan, members: dict[str, bytes | Path], listings: dict[str, str]
 ) -> dict[str, Any]:
     arch, kernels = plan.gpu.arch, {}
-    launches = Counter((launch.fast or launch.general).name for launch in plan.launches)
+    launches = Counter(x.kernel.name for task in plan.tasks for x in task.pick(typical))
     listings[f"{arch}/plan.json"] = text = json.dumps(plan_as_data(plan), indent=1)
     members[f"{arch}/plan.json"] = text.encode()
     for done, (name, kernel) in enumerate(plan.kernels.items()):
         progress.report(f"compiling for {arch}", done, len(plan.kernels))
         compiled = compile_kernel(kernel, plan.gpu)
         resources = resources_of(compiled)
-        if resources.lds_bytes > plan.gpu.lds_bytes:  # Triton lets this pass until the launch.
+        if resources.lds_bytes > plan.gpu.lds_bytes:
             raise UnsupportedError(f"kernel {name} needs more LDS than {arch} has")
-        members[f"{arch}/{name}.hsaco"] = compiled.asm["hsaco"]
+        suffix, code = code_object(compiled)
+        members[f"{arch}/{name}.{suffix}"] = code
         listings[f"{arch}/{name}.py"] = f"@triton.jit\n{kernel.source}"
-        listings[f"{arch}/{name}.s"] = compiled.asm["amdgcn"]
+        listings[f"{arch}/{name}.s"] = assembly_of(compiled)
         kernels[name] = {"launches": launches[name], **asdict(resources)}
     return {"launches": launches.total(), "kernels": kernels}
 

@@ -3,171 +3,178 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
 
-import numpy as np
-import onnx_ir as ir
 import torch
 
 from graphopt import progress
-from graphopt.errors import GraphoptError, quote
-from graphopt.ir.dims import ShapeConflict, Symbol
-from graphopt.ir.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
+from graphopt.ir.polynomial import Atom
 from graphopt.lowering.graph import KERNEL_TYPES
-from graphopt.lowering.plan import ALIGNMENT, SMALL_LIMIT, Buffer, Fallback, Guard, Launch, Plan
-from graphopt.rocm.gpus import Gpu
-from graphopt.rocm.toolchain import Kernel
+from graphopt.lowering.plan import ALIGNMENT, Body, Buffer, Control, Fallback, Launch, Plan, Task
+from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
-from graphopt.runtime.feeds import is_torch, to_numpy
+from graphopt.runtime.launcher import Launcher, Work
+from graphopt.runtime.sizes import Sizes
+from graphopt.runtime.tensors import is_torch, to_numpy, to_torch, torch_type
+
+Watch = Callable[[Launch, Sizes, Work], None]
+"""Is handed each launch, and must do its work."""
 
 _REMEMBERED_SHAPES = 64
+_LARGEST_STAGED = 1 << 20
 
 
-class Launcher(Protocol):
-    @property
-    def name(self) -> str: ...
+@dataclass
+class _Recording:
+    """What is kept for one set of input shapes, in a plan that has only kernels."""
 
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def gpu(self) -> Gpu: ...
-
-    def launch(
-        self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
-    ) -> None: ...
-
-
-class _Sizes:
-    """The values of a run's symbols, and of the sizes computed from them so far."""
-
-    def __init__(self, guards: Sequence[Guard]) -> None:
-        self.symbols: dict[Atom, int] = {}
-        self.known: dict[Dim, int] = {}
-        self._pending = list(guards)
-
-    def __call__(self, dim: Dim) -> int:
-        if isinstance(dim, int):
-            return dim
-        if dim not in self.known:
-            try:
-                self.known[dim] = evaluate(dim, self.symbols)
-            except ShapeConflict as conflict:
-                raise GraphoptError(f"the feed does not suit the model: {conflict}") from None
-        return self.known[dim]
-
-    def learn(self, buffer: Buffer, value: Any) -> None:
-        for size, actual in zip(buffer.shape or (), value.shape if buffer.shape else ()):
-            if isinstance(atom := atom_of(size), Symbol):
-                self.symbols.setdefault(atom, actual)
-
-    def verify(self, buffer: Buffer, value: Any) -> None:
-        shape = buffer.shape
-        if shape is None or not symbols_of(*shape) <= self.symbols.keys():
-            return
-        if (expected := list(map(self, shape))) != (actual := list(value.shape)):
-            raise GraphoptError(f"{quote(buffer.name)} has shape {actual}, not {expected}")
-
-    def check_guards(self) -> None:
-        """A guard is checked once its symbols are known, before any launch that needs it."""
-        waiting = []
-        for guard in self._pending:
-            if not (needed := symbols_of(guard.zero)) <= self.symbols.keys():
-                waiting.append(guard)
-            elif self(guard.zero):
-                values = ", ".join(f"{atom} = {self.symbols[atom]}" for atom in sorted(needed))
-                raise GraphoptError(f"{guard.message} (with {values})")
-        self._pending = waiting
+    sizes: Sizes
+    steps: list[Task | Work] | None = None
+    """Made when the shapes come a second time. Kernels at fixed addresses are captured."""
+    fixed: dict[int, torch.Tensor] = field(default_factory=dict)
+    staged: dict[int, torch.Tensor] = field(default_factory=dict)
+    """A copy, at a fixed address, of each small input that many kernels read, such as a mask."""
 
 
 class Executor:
     def __init__(self, plan: Plan, launcher: Launcher) -> None:
-        self.plan, self._launcher = plan, launcher
+        self.plan, self.launcher = plan, launcher
+        self._inputs = plan.inputs
         self._stored = {
             number: self._upload(buffer, buffer.data.numpy())
             for number, buffer in plan.buffers.items()
             if buffer.data is not None
         }
-        self._fallbacks = {
-            time: FallbackRunner(step)
-            for time, step in enumerate(plan.steps)
-            if isinstance(step, Fallback)
-        }
+        self._fallbacks = {id(step): FallbackRunner(step) for step in plan.fallbacks}
+        controls = (step for step in plan.steps if isinstance(step, Control))
+        self._bodies = {id(x): Executor(x.plan, launcher) for s in controls for x in s.bodies}
         self._last_read = {n: time for time, step in enumerate(plan.steps) for n in step.reads}
-        self._known: dict[tuple[int, ...], dict[Dim, int]] = {}
+        self._arena = torch.empty(0, dtype=torch.uint8, device=launcher.device)
+        self._recordings: dict[object, _Recording] = {}
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feed: Mapping[str, Any], watch: Watch | None = None) -> dict[str, Any]:
+        with self.launcher.in_turn():
+            return self._run(feed, {}, watch)
+
+    def _run(
+        self, feed: Mapping[str, Any], outer: Mapping[Atom, int], watch: Watch | None
+    ) -> dict[str, Any]:
         plan, values = self.plan, dict(self._stored)
-        inputs = {n: buffer for n, buffer in plan.buffers.items() if buffer.storage == "input"}
-        values |= {n: self._upload(b, feed[b.name]) for n, b in inputs.items() if b.name in feed}
-        sizes = self._sizes(inputs, values)
-        arena = torch.empty(sizes(plan.arena_size), dtype=torch.uint8, device=self._launcher.device)
-        results = set(plan.outputs.values())
+        values |= {n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed}
+        if watch or self._fallbacks or self._bodies:
+            self._run_steps(values, self._begin(values, outer), watch)
+            return self._outputs(values)
+        shapes = (*outer.values(), *(getattr(values[n], "shape", None) for n in self._inputs))
+        if (recording := self._recordings.pop(shapes, None)) is None:
+            recording = _Recording(self._begin(values, outer))
+            self._run_steps(values, recording.sizes, None)
+        elif recording.steps is None:
+            self._record(recording, values)
+        else:
+            values |= recording.fixed
+            values |= {n: stage.copy_(values[n]) for n, stage in recording.staged.items()}
+            for step in recording.steps:
+                self._run_task(step, values, recording.sizes) if isinstance(step, Task) else step()
+        self._recordings[shapes] = recording
+        if len(self._recordings) > _REMEMBERED_SHAPES:
+            del self._recordings[next(iter(self._recordings))]
+        return self._outputs(values)
+
+    def _begin(self, values: Mapping[int, Any], outer: Mapping[Atom, int]) -> Sizes:
+        sizes = Sizes(self.plan.guards, outer)
+        sizes.learn(self._inputs, {number: values[number] for number in self._inputs})
+        if (needed := sizes(self.plan.arena_size)) > len(self._arena):
+            self._recordings.clear()
+            self._arena = self._arena.new_empty(0)  # The old one goes before the new one comes.
+            self._arena = self._arena.new_empty(needed)
+        return sizes
+
+    def _run_steps(self, values: dict[int, Any], sizes: Sizes, watch: Watch | None) -> None:
+        def run_body(body: Body, feed: Mapping[str, Any]) -> dict[str, Any]:
+            return self._bodies[id(body)]._run(feed, sizes.symbols, watch)
+
+        plan, results = self.plan, set(self.plan.outputs.values())
         for time, step in enumerate(plan.steps):
             progress.report("running", time, len(plan.steps))
-            if isinstance(step, Launch):
-                values |= {n: self._allocate(plan.buffers[n], sizes, arena) for n in step.writes}
-                self._launch(step, [values[n] for n in (*step.reads, *step.writes)], sizes)
+            if isinstance(step, Task):
+                self._run_task(step, values, sizes, watch)
             else:
-                values |= self._fall_back(self._fallbacks[time], values, sizes)
+                if isinstance(step, Fallback):
+                    feed = {name: to_numpy(values[n]) for name, n in step.inputs.items()}
+                    named = self._fallbacks[id(step)].run(feed)
+                    made = {number: named[name] for name, number in step.outputs.items()}
+                else:
+                    found = drive(step, values, sizes, run_body, self.launcher.device)
+                    made = dict(zip(step.writes, found))
+                sizes.learn(plan.buffers, made)
+                values |= {n: self._upload(plan.buffers[n], value) for n, value in made.items()}
             for number in set(step.reads) - results:
                 if self._last_read[number] == time:
                     del values[number]
-        return self._outputs(values)
 
-    def _sizes(self, inputs: Mapping[int, Buffer], values: Mapping[int, Any]) -> _Sizes:
-        sizes = _Sizes(self.plan.guards)
-        for number, buffer in inputs.items():
-            sizes.learn(buffer, values[number])
-        if not self._fallbacks:  # Only a fallback makes sizes depend on more than the feed's.
-            if len(self._known) >= _REMEMBERED_SHAPES:
-                self._known.clear()
-            sizes.known = self._known.setdefault(tuple(sizes.symbols.values()), {})
-        for number, buffer in inputs.items():
-            sizes.verify(buffer, values[number])
-        sizes.check_guards()
-        return sizes
+    def _record(self, recording: _Recording, values: dict[int, Any]) -> None:
+        """Runs the plan too."""
+        tasks, buffers, sizes = list(self.plan.tasks), self.plan.buffers, recording.sizes
+        readers = Counter(number for task in tasks for number in task.reads)
+        small = (n for n in self._inputs if readers[n] > 1 and values[n].nbytes <= _LARGEST_STAGED)
+        recording.staged = {number: values[number].clone() for number in small}
+        recording.fixed = {
+            number: values[number] if buffer.storage == "weight" else self._allocate(buffer, sizes)
+            for number, buffer in buffers.items()
+            if buffer.storage in ("arena", "weight")
+        }
+        fixed = recording.fixed | recording.staged
+        values |= fixed
+        steps: list[Task | Work] = []
+        for is_fixed, run in groupby(tasks, lambda task: fixed.keys() >= {*task.reads, *task.writes}):
+            if is_fixed:
+                works = [work for task in run for _, work in self._bind(task, fixed, sizes)]
+                _do_all(works)
+                steps += [self.launcher.capture(partial(_do_all, works))] if works[1:] else works
+                continue
+            for task in run:
+                self._run_task(task, values, sizes)
+                steps.append(task)
+        recording.steps = steps
 
-    def _launch(self, step: Launch, tensors: list[torch.Tensor], sizes: _Sizes) -> None:
-        programs = sizes(step.programs)
-        if not programs or not tensors[-1].numel():
-            return
-        promises_hold = all(tensor.data_ptr() % ALIGNMENT == 0 for tensor in tensors) and all(
-            sizes(size) < SMALL_LIMIT for size in step.small
-        )
-        kernel = step.fast if step.fast and promises_hold else step.general
-        raw = [t.view(torch.uint8) if t.dtype == torch.bool else t for t in tensors]
-        self._launcher.launch(kernel, programs, raw, [sizes(size) for size in step.sizes])
+    def _run_task(
+        self, task: Task, values: dict[int, Any], sizes: Sizes, watch: Watch | None = None
+    ) -> None:
+        for number in task.writes:
+            if number not in values:
+                values[number] = self._allocate(self.plan.buffers[number], sizes)
+        for launch, work in self._bind(task, values, sizes):
+            watch(launch, sizes, work) if watch else work()
 
-    def _fall_back(
-        self, runner: FallbackRunner, values: Mapping[int, Any], sizes: _Sizes
-    ) -> dict[int, Any]:
-        step, buffers = runner.step, self.plan.buffers
-        results = runner.run({name: to_numpy(values[n]) for name, n in step.inputs.items()})
-        made = {number: results[name] for name, number in step.outputs.items()}
-        for number, value in made.items():
-            sizes.learn(buffers[number], value)
-        for number, value in made.items():
-            sizes.verify(buffers[number], value)
-        sizes.check_guards()
-        return {number: self._upload(buffers[number], value) for number, value in made.items()}
+    def _bind(self, task: Task, values: Mapping[int, Any], sizes: Sizes) -> list[tuple[Launch, Work]]:
+        aligned = all(values[number].data_ptr() % ALIGNMENT == 0 for number in task.reads)
+        bound: list[tuple[Launch, Work]] = []
+        for launch in task.pick(sizes, aligned=aligned):
+            programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
+            if programs and any(values[number].numel() for number in launch.writes):
+                raw = [t.view(torch.uint8) if t.dtype == torch.bool else t for t in tensors]
+                arguments = launch.kernel, programs, raw, list(map(sizes, launch.sizes))
+                bound.append((launch, partial(self.launcher.launch, *arguments)))
+        return bound
 
-    def _allocate(self, buffer: Buffer, sizes: _Sizes, arena: torch.Tensor) -> torch.Tensor:
-        assert buffer.dtype is not None and buffer.shape is not None
-        dtype, shape = _torch_type(buffer.dtype), [sizes(size) for size in buffer.shape]
+    def _allocate(self, buffer: Buffer, sizes: Sizes) -> torch.Tensor:
+        dtype, shape = torch_type(buffer.dtype), list(map(sizes, buffer.shape or ()))
         if buffer.storage == "own":
-            return torch.empty(shape, dtype=dtype, device=arena.device)
+            return torch.empty(shape, dtype=dtype, device=self._arena.device)
         start = sizes(buffer.offset)
-        return arena[start : start + sizes(buffer.size)].view(dtype).view(shape)
+        return self._arena[start : start + sizes(buffer.size)].view(dtype).view(shape)
 
     def _upload(self, buffer: Buffer, value: Any) -> Any:
         """What no kernel can read stays on the host, for the fallbacks."""
         if buffer.dtype not in KERNEL_TYPES:
             return value
-        if not is_torch(value):
-            value = torch.from_numpy(np.require(value, requirements=["C", "A", "W", "E"]))
-        return value.detach().to(self._launcher.device).contiguous()
+        value = value if buffer.layout is None else value.transpose(buffer.layout)
+        return to_torch(value, self.launcher.device).contiguous()
 
     def _outputs(self, values: Mapping[int, Any]) -> dict[str, Any]:
         """Each output owns its memory, even one that repeats an input, a weight or another."""
@@ -181,5 +188,6 @@ class Executor:
         return outputs
 
 
-def _torch_type(dtype: ir.DataType) -> torch.dtype:
-    return getattr(torch, dtype.numpy().name)
+def _do_all(works: list[Work]) -> None:
+    for work in works:
+        work()

@@ -15,7 +15,7 @@ from graphopt.errors import GraphoptError, UnsupportedError, cause, listing
 from graphopt.ir.ort import Session, open_session, run_session
 from graphopt.ir.saving import write_scratch
 from graphopt.lowering.plan import Fallback
-from graphopt.runtime.feeds import to_numpy
+from graphopt.runtime.tensors import to_numpy
 
 
 class WholeModelRunner:

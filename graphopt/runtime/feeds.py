@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import zipfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from graphopt.ir.facts import declared_dtype
 from graphopt.ir.infer.analysis import declared_shape
 from graphopt.ir.polynomial import Dim
 from graphopt.ir.weights import Array
+from graphopt.runtime.tensors import is_torch, to_numpy
 
 
 class _Port(NamedTuple):
@@ -78,15 +78,6 @@ class Signature:
                     f"size {size} is {got} in {subject}, but {first} in input {quote(where)}"
                 )
         return value if is_torch(value) else np.asarray(value)
-
-
-def is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def to_numpy(value: Any) -> Any:
-    return value.detach().cpu().numpy() if is_torch(value) else value
 
 
 def read_feed(path: PathLike) -> dict[str, Array]:

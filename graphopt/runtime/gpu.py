@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphopt.rocm.gpus import GPUS, KIB, Gpu
 from graphopt.rocm.toolchain import Kernel, compile_kernel
+from graphopt.runtime.launcher import Work
 
 if TYPE_CHECKING:
     import torch
 
+_REPEATS, _TRIALS = 20, 3
 _DRIVER_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
 
 
@@ -37,22 +41,63 @@ class GpuLauncher:
         self.gpu = describe_device(properties, is_rocm=torch.version.hip is not None)
         self.name = self.gpu.arch
         self._compiled: dict[str, Any] = {}
+        self._lock, self._last_run = threading.Lock(), torch.cuda.Event()
 
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        import torch
-
         if kernel.name not in self._compiled:
             self._compiled[kernel.name] = compile_kernel(kernel, self.gpu)
-        with torch.cuda.device(self.device):
-            self._compiled[kernel.name][programs, 1, 1](*tensors, *sizes)
+        self._compiled[kernel.name][programs, 1, 1](*tensors, *sizes)
+
+    def capture(self, work: Work) -> Work:
+        import torch
+
+        graph = torch.cuda.CUDAGraph()  # A HIP graph, on ROCm.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def seconds(self, work: Work) -> float:
+        """Of one launch, repeated in a graph so that Python's own time is left out."""
+        import torch
+
+        def repeat() -> None:
+            for _ in range(_REPEATS):
+                work()
+
+        work()
+        replay, times = self.capture(repeat), []
+        for _ in range(_TRIALS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) / 1e3 / _REPEATS)
+        return min(times)
+
+    def wait(self) -> None:
+        self._last_run.synchronize()
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        import torch
+
+        with self._lock, torch.cuda.device(self.device):
+            torch.cuda.current_stream().wait_event(self._last_run)
+            try:
+                yield
+            finally:
+                self._last_run.record()
 
 
 def describe_device(properties: Any, *, is_rocm: bool) -> Gpu:
     units = properties.multi_processor_count
     if not is_rocm:
-        return Gpu(f"sm{properties.major}{properties.minor}", 32, units, 48 * KIB, "cuda")
+        arch = f"sm{properties.major}{properties.minor}"
+        shared = getattr(properties, "shared_memory_per_block_optin", 48 * KIB)
+        return replace(GPUS["sm90"], arch=arch, compute_units=units, lds_bytes=shared)
     arch = properties.gcnArchName.partition(":")[0]
     similar = GPUS.get(arch) or GPUS["gfx90a" if arch.startswith("gfx9") else "gfx1100"]
     return replace(similar, arch=arch, compute_units=units)

@@ -1,4 +1,4 @@
-"""Runs kernels on the CPU in Triton's interpreter, with every load and store bounds-checked.
+"""Runs kernels on the CPU in Triton's interpreter, with every access bounds-checked.
 
 TRITON_INTERPRET=1 would stop the same process from compiling, so the interpreter is entered
 directly, through API that Triton does not promise to keep.
@@ -7,19 +7,26 @@ directly, through API that Triton does not promise to keep.
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import onnx_ir as ir
 import torch
+import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
 from graphopt.rocm.gpus import DEFAULT_GPU
 from graphopt.rocm.toolchain import Kernel, load_function
+from graphopt.runtime.launcher import Work
 
-_ONE_AT_A_TIME = threading.Lock()  # The interpreter patches Triton's globals while it runs.
+_ONE_AT_A_TIME = threading.RLock()  # The interpreter patches Triton's globals while it runs.
+_BFLOAT16 = ir.DataType.BFLOAT16.numpy()
+_Builder = interpreter.InterpreterBuilder
 
 
 class Interpreter:
@@ -30,33 +37,90 @@ class Interpreter:
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        function = interpreter.InterpretedFunction(load_function(kernel.name, kernel.source))
-        with _ONE_AT_A_TIME, ExitStack() as stack:
-            stack.enter_context(np.errstate(all="ignore"))
-            stack.enter_context(patch.object(JITFunction, "__call__", _call_interpreted))
-            stack.enter_context(_checked("load", mask_at=0, tensors=tensors[:-1]))
-            stack.enter_context(_checked("store", mask_at=1, tensors=tensors[-1:]))
-            function[(programs,)](*tensors, *sizes)
+        """Loads may touch only what the kernel reads, so no program sees another's stores."""
+        function = load_function(kernel.name, kernel.source)
+        first_output = sum(name.startswith("in") for name in kernel.parameters)
+        reads, writes = tensors[:first_output], tensors[first_output:]
+        builder = interpreter.interpreter_builder
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"), ExitStack() as stack:
+            for change in (
+                patch.object(JITFunction, "__call__", _call_interpreted),
+                # Its checks for overflow report nothing outside debug mode, and double the time.
+                patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+                _checked("masked_load", reads, pointers_at=0, mask_at=1),
+                _checked("masked_store", writes, pointers_at=0, mask_at=2),
+                _checked("atomic_rmw", writes, pointers_at=1, mask_at=3),
+                _wrapped("create_splat", _splat),
+                _wrapped("cast_impl", _cast),
+                _wrapped("create_dot", _dot),
+            ):
+                stack.enter_context(change)
+            function.__globals__["range"] = _range
+            stack.callback(function.__globals__.pop, "range")
+            interpreter.InterpretedFunction(function)[(programs,)](*tensors, *sizes)
+
+    def capture(self, work: Work) -> Work:
+        return work
+
+    def in_turn(self) -> AbstractContextManager[object]:
+        return _ONE_AT_A_TIME
 
 
 def _call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Triton's own helpers, such as tl.sum, are JIT functions too."""
-    return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+    return _rewritten(function.fn)(*args, **kwargs)
 
 
-def _checked(access: str, mask_at: int, tensors: Sequence[torch.Tensor]) -> Any:
+@cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _range(*bounds: Any) -> range:
+    """Triton 3.6 cannot make a tensor an index under NumPy 2.4."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
+
+
+def _wrapped(method: str, wrapper: Callable[..., Any]) -> Any:
+    original = getattr(_Builder, method)
+    return patch.object(_Builder, method, lambda *args, **named: wrapper(original, *args, **named))
+
+
+def _checked(access: str, tensors: Sequence[torch.Tensor], pointers_at: int, mask_at: int) -> Any:
     """Without this, an access out of bounds would touch the process's own memory."""
     spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
-    original = getattr(interpreter.InterpreterBuilder, f"create_masked_{access}")
 
-    def check(builder: Any, pointers: Any, *rest: Any, **options: Any) -> Any:
-        mask = rest[mask_at]
-        mask.data = mask.data.astype(bool)  # A scalar comparison is spread out as integers.
-        live = pointers.data[mask.data]
+    def check(original: Any, builder: Any, *args: Any, **options: Any) -> Any:
+        live = args[pointers_at].data[args[mask_at].data]
         if live.size:
             first, last = int(live.min()), int(live.max())
             if not any(start <= first and last < end for start, end in spans):
                 raise IndexError(f"a {access} is outside the kernel's buffers")
-        return original(builder, pointers, *rest, **options)
+        return original(builder, *args, **options)
 
-    return patch.object(interpreter.InterpreterBuilder, f"create_masked_{access}", check)
+    return _wrapped(f"create_{access}", check)
+
+
+def _splat(original: Any, builder: Any, tile: Any, scalar: Any) -> Any:
+    """The interpreter gives a comparison its operands' type, and spreads it out as that."""
+    if scalar.data.dtype == bool:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return original(builder, tile, scalar)
+
+
+def _widened(handle: Any) -> Any:
+    """The interpreter holds bfloat16 as its bits, and would compute with those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle(handle.data.view(_BFLOAT16).astype(np.float32), tl.float32)
+
+
+def _cast(original: Any, builder: Any, source: Any, target: Any) -> Any:
+    if target.scalar != tl.bfloat16:
+        return original(builder, _widened(source), target)
+    rounded = _widened(source).data.astype(np.float32).astype(_BFLOAT16)
+    return interpreter.TensorHandle(rounded.view(np.uint16), tl.bfloat16)
+
+
+def _dot(original: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+    return original(builder, _widened(left), _widened(right), *rest)

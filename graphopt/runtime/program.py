@@ -7,20 +7,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, quote
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.rocm.toolchain import require_triton
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import Kernel, fits, require_triton
 from graphopt.runtime.fallback import WholeModelRunner
-from graphopt.runtime.feeds import Signature, is_torch, to_numpy
+from graphopt.runtime.feeds import Signature
+from graphopt.runtime.launcher import Launcher
+from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
 from graphopt.runtime.gpu import GpuLauncher, has_gpu
 
 if TYPE_CHECKING:
     from graphopt.lowering.plan import Plan
-    from graphopt.runtime.executor import Launcher
+    from graphopt.runtime.executor import Executor
 
 _log = logging.getLogger("graphopt")
 
@@ -43,7 +45,7 @@ class Program:
         given = next(filter(is_torch, feed.values()), None)
         if given is None:
             return {name: to_numpy(value) for name, value in outputs.items()}
-        return {name: _to_torch(value, given.device) for name, value in outputs.items()}
+        return {name: to_torch(value, given.device) for name, value in outputs.items()}
 
 
 def make_program(model: ir.Model, backend: str, *, fallback: bool) -> Program:
@@ -57,16 +59,27 @@ def make_program(model: ir.Model, backend: str, *, fallback: bool) -> Program:
         program.backend, program.device, program.fallbacks = "onnxruntime", "cpu", {}
         program._execute = WholeModelRunner(model).run
         return program
+    executor = make_executor(model, fallback=fallback)
+    program.backend, program.device = "triton", executor.launcher.name
+    program.fallbacks = announce_fallbacks(executor.plan)
+    program._execute = executor.run
+    return program
+
+
+def make_executor(model: ir.Model, *, fallback: bool) -> Executor:
+    """Rewrites `model`."""
     require_triton()
-    from graphopt.lowering.planner import Planner
+    from graphopt.lowering.planner import planner_for
     from graphopt.runtime.executor import Executor
 
-    launcher = _launcher()
-    plan = Planner(model, fallback=fallback).plan(launcher.gpu)
-    program.backend, program.device = "triton", launcher.name
-    program.fallbacks = announce_fallbacks(plan)
-    program._execute = Executor(plan, launcher).run
-    return program
+    planner, launcher = planner_for(model, fallback=fallback), _launcher()
+    # The interpreter compiles nothing, so there the tiling goes by its estimate of what fits.
+    return Executor(planner.plan(launcher.gpu, _fits_when_promised if has_gpu() else None), launcher)
+
+
+def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:
+    """A general kernel is seldom needed, so it is not compiled until it is."""
+    return not kernel.promises or fits(kernel, gpu)
 
 
 def announce_fallbacks(plan: Plan) -> dict[str, int]:
@@ -84,11 +97,3 @@ def _launcher() -> Launcher:
 
     _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
     return Interpreter()
-
-
-def _to_torch(value: Any, device: Any) -> Any:
-    import torch
-
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.from_numpy(value)
-    return value.to(device) if is_torch(value) else value

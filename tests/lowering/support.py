@@ -1,17 +1,23 @@
 import graphopt
-from graphopt.lowering.planner import Planner
+from graphopt.lowering.access import typical
+from graphopt.lowering.planner import planner_for
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
 from tests.support import assert_same, make_feed, run
 
 
 def plan_of(model, gpu=DEFAULT_GPU):
-    return Planner(read_proto(model), fallback=True).plan(gpu)
+    return planner_for(read_proto(model), fallback=True).plan(gpu)
 
 
 def kinds(model):
     """What each launch is, in order."""
-    return " ".join(launch.general.name.partition("_")[0] for launch in plan_of(model).launches)
+    return " ".join(task.general.kernel.name.partition("_")[0] for task in plan_of(model).tasks)
+
+
+def launches_of(model, gpu=DEFAULT_GPU):
+    """At ordinary sizes."""
+    return [launch for task in plan_of(model, gpu).tasks for launch in task.pick(typical)]
 
 
 def assert_kernels_agree(model, *sizes, fallback=False, special=False):

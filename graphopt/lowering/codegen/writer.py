@@ -1,35 +1,38 @@
-"""Writes loop IR expressions as Triton statements, each once, in the outermost loop that can."""
+"""Writes loop IR expressions, and the stores of their values."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-import onnx_ir as ir
-
-from graphopt.ir import dims
-from graphopt.ir.polynomial import Atom, Dim, Expr, is_nonnegative, terms_of
-from graphopt.lowering.indexing import Var, flatten
+from graphopt.ir.polynomial import Dim, product
+from graphopt.lowering.codegen.indices import IndexWriter, Tile
+from graphopt.lowering.codegen.source import Term, built
+from graphopt.lowering.codegen.spelling import (
+    combined,
+    full,
+    literal,
+    neutral,
+    register_type,
+    storage_type,
+)
+from graphopt.lowering.fusion.groups import Store
+from graphopt.lowering.indexing import Var
 from graphopt.lowering.loop_ir import (
     BOOL,
-    FLOAT,
-    INT64,
+    HALVES,
     Apply,
     Const,
-    Indirect,
     Load,
     Loop,
     Position,
     Scalar,
     Tensor,
+    Window,
     is_invariant,
-    loop_vars,
 )
-from graphopt.lowering.scalars import cast
 
-_HALF = ir.DataType.FLOAT16
+_MOST_UNROLLED = 9
 _INFIX = {
     "add": "+",
     "and": "&",
@@ -40,210 +43,175 @@ _INFIX = {
     "ne": "!=",
     "or": "|",
     "rem": "%",
+    "shl": "<<",
+    "shr": ">>",
     "sub": "-",
     "xor": "^",
 }
 
 
-def storage_type(dtype: ir.DataType) -> str:
-    return "tl.uint8" if dtype == BOOL else f"tl.{dtype.numpy().name}"
-
-
-def register_type(dtype: ir.DataType) -> str:
-    """float16 is computed in float32, and rounded only by a Cast or a store."""
-    return {BOOL: "tl.int1", _HALF: "tl.float32"}.get(dtype) or storage_type(dtype)
-
-
-def pointer_type(dtype: ir.DataType) -> str:
-    if dtype == BOOL:
-        return "*u8"
-    kind = "fp" if dtype.is_floating_point() else "i" if dtype.is_signed() else "u"
-    return f"*{kind}{dtype.bitwidth}"
-
-
-@dataclass
-class _Scope:
-    lines: list[str] = field(default_factory=list)
-    names: dict[object, str] = field(default_factory=dict)
-    masks: dict[Var, str | None] = field(default_factory=dict)
-    """The variables that begin here, with the test that they are in range, where one is needed."""
-
-
-class Writer:
-    def __init__(self, tensors: Mapping[int, Tensor], *, wide: bool) -> None:
-        self._tensors, self.wide = tensors, wide
-        self._scopes = [_Scope()]
-        self._count = 0
-        self._tiled: set[Var] = set()
+class Writer(IndexWriter):
+    def __init__(
+        self, tensors: Mapping[int, Tensor], streamed: Collection[int], *, wide: bool
+    ) -> None:
+        """The `streamed` tensors bypass the caches."""
+        super().__init__(wide=wide)
+        self._tensors, self._streamed = tensors, streamed
         self.reads: dict[int, str] = {}
-        self.sizes: dict[Dim, str] = {}
-        """Arguments that the host computes."""
-        self.on_loop: Callable[[Loop], str] | None = None
+        self.writes: dict[int, str] = {}
+        self.on_loop: Callable[[Loop], Term] | None = None
+        """Writes a Loop that the kernel has not defined."""
 
-    @property
-    def index_type(self) -> str:
-        return "tl.int64" if self.wide else "tl.int32"
+    def value(self, scalar: Scalar) -> Term:
+        return self.find(scalar) or self.define(scalar, self.let("v", self._expression(scalar)))
 
-    def body(self) -> list[str]:
-        # The interpreter types an argument by its value, so the width is stated again.
-        widen = [f"{name} = {name}.to(tl.int64)" for name in self.sizes.values() if self.wide]
-        return widen + self._scopes[0].lines
+    def narrowed(self, scalar: Scalar) -> Term:
+        """In the type that memory and matrix instructions take."""
+        if load := _zero_filled(scalar):
+            return self._load(load)
+        term, stored = self.value(scalar), storage_type(scalar.dtype)
+        return term if stored == register_type(scalar.dtype) else built(f"{term}.to({stored})", term)
 
-    def line(self, text: str) -> None:
-        self._scopes[-1].lines.append(text)
+    def filled(self, scalar: Scalar, var: Var, fill: float, *, narrow: bool = False) -> Term:
+        """`scalar`, with `fill` where `var` is out of range."""
+        term = self.narrowed(scalar) if narrow else self.value(scalar)
+        load = _zero_filled(scalar)
+        for mask in () if load and fill == 0 and var in load.free else self.in_range(var):
+            other = f"tl.zeros([], {storage_type(scalar.dtype)})" if narrow else None
+            other = other or str(self.value(Const(scalar.dtype, fill)))
+            term = built(f"tl.where({mask}, {term}, {other})", mask, term)
+        return term
 
-    def fresh(self, stem: str) -> str:
-        self._count += 1
-        return f"{stem}{self._count}"
+    def whole(self, stem: str, term: Term, tile: Tile) -> Term:
+        if term.shape != tile:
+            term = Term(f"tl.broadcast_to({term}, {list(tile)})", term.level, tile)
+        return self.let(stem, term)
 
-    @contextmanager
-    def loop(self, name: str, extent: Dim, step: int) -> Iterator[None]:
-        header = f"for {name} in range(0, {self.index(extent)}, {step}):"
-        self._scopes.append(_Scope())
-        yield
-        lines = self._scopes.pop().lines
-        self._scopes[-1].lines += [header, *(f"    {line}" for line in lines)]
+    def store(self, store: Store, axes: Sequence[Var]) -> None:
+        tensor = self._tensors[store.tensor]
+        pointer = self.writes.setdefault(tensor.id, f"out{len(self.writes)}")
+        if product(tensor.shape) == 0:
+            return
+        value, mask = self.narrowed(store.value), self.conjunction(self.in_range(*axes))
+        lanes = [term for var in axes if (term := self.find(var))]
+        arguments = [self._address(pointer, tensor.offset(store.index), value, *lanes), value]
+        options = [f"mask={mask}"] if mask else []
+        if store.scatter not in ("", "set"):
+            function, options = f"atomic_{store.scatter}", [*options, 'sem="relaxed"']
+        else:
+            function = "store"
+            options += ['cache_modifier=".cs"'] * (tensor.id in self._streamed)
+        self.line(f"tl.{function}({', '.join([*map(str, arguments), *options])})")
 
-    def bind(self, var: Var, text: str) -> None:
-        """Give `var` one value, which is in range."""
-        self.line(f"{var.name} = {text}")
-        self._scopes[-1].masks[var] = None
+    def _address(self, pointer: str, offset: Dim, *covered: Term) -> Term:
+        """A tile of pointers is at least as large as its mask and its values."""
+        place = self.index(offset)
+        needed = built("", place, *covered)
+        text = pointer if offset == 0 else f"{pointer} + {place}"
+        if needed.shape != place.shape:
+            text += f" + tl.zeros({list(needed.shape)}, tl.int32)"
+        return built(text, needed)
 
-    def bind_tile(self, var: Var, start: str | None, size: int, lying: str = "") -> None:
-        """Give `var` a tile of values; `lying` is "[:, None]" or "[None, :]" in two dimensions."""
-        span = f"tl.arange(0, {size}){'.to(tl.int64)' if self.wide else ''}{lying}"
-        self.bind(var, span if start is None else f"{start} + {span}")
-        self._tiled.add(var)
-        if dims.modulo(var.extent, size) != 0 or var.extent == 0:
-            self.line(f"{var.name}_in = {var.name} < {self.index(var.extent)}")
-            self._scopes[-1].masks[var] = f"{var.name}_in"
-
-    def in_range(self, *variables: Var) -> list[str]:
-        masks = (scope.masks.get(var) for var in sorted(variables) for scope in self._scopes)
-        return [mask for mask in masks if mask]
-
-    def value(self, scalar: Scalar) -> str:
-        for scope in self._scopes:
-            if scalar in scope.names:
-                return scope.names[scalar]
-        if isinstance(scalar, Loop):
-            assert self.on_loop is not None
-            name = self._scopes[0].names[scalar] = self.on_loop(scalar)
-            return name
-        return self._assign(scalar, scalar.free, "v", self._expression(scalar))
-
-    def tile(self, scalar: Scalar, shape: Sequence[int], over: Sequence[Var], fill: float) -> str:
-        """`scalar` as a whole tile, with `fill` wherever a variable of `over` is out of range."""
-        text, masks = self.value(scalar), self.in_range(*over)
-        zeroed = isinstance(scalar, Load) and fill == 0 and set(over) <= loop_vars(*scalar.index)
-        if masks and not zeroed:
-            text = f"tl.where({' & '.join(masks)}, {text}, {self.value(Const(scalar.dtype, fill))})"
-        whole = len(scalar.free & self._tiled) == len(shape)
-        return text if whole else f"tl.broadcast_to({text}, {list(shape)})"
-
-    def store(self, output: Tensor, offset: Dim, scalar: Scalar, axes: Sequence[Var]) -> None:
-        value, masks = self.value(scalar), self.in_range(*axes)
-        if register_type(output.dtype) != storage_type(output.dtype):
-            value += f".to({storage_type(output.dtype)})"
-        mask = f", mask={' & '.join(masks)}" if masks else ""
-        self.line(f"tl.store({self._address('out', offset, axes)}, {value}{mask})")
-
-    def index(self, dim: Dim) -> str:
-        """An index expression, in brackets if it is a sum."""
-        terms = []
-        for monomial, factor in terms_of(dim):
-            factors = [self._atom(atom) for atom in monomial]
-            text = " * ".join(factors + [str(abs(factor))] * (abs(factor) != 1 or not factors))
-            terms.append(f"{'-' if factor < 0 else '+'} {text}")
-        text = " ".join(sorted(terms, key=lambda term: term[0] == "-")).removeprefix("+ ") or "0"
-        return f"({text})" if " " in text else text
-
-    def _assign(self, key: object, needs: frozenset[Var], stem: str, text: str) -> str:
-        scope = next((s for s in reversed(self._scopes) if needs & s.masks.keys()), self._scopes[0])
-        scope.names[key] = name = self.fresh(stem)
-        scope.lines.append(f"{name} = {text}")
-        return name
-
-    def _size(self, dim: Dim) -> str:
-        return self.sizes.setdefault(dim, f"size{len(self.sizes)}")
-
-    def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Var):
-            return atom.name
-        whole = Expr.of(atom)
-        if is_invariant(whole):
-            return self._size(whole)
-        for scope in self._scopes:
-            if atom in scope.names:
-                return scope.names[atom]
-        return self._assign(atom, loop_vars(whole), "i", self._atom_expression(atom))
-
-    def _atom_expression(self, atom: Atom) -> str:
-        if isinstance(atom, Indirect):
-            raw, extent = self.value(cast(atom.value, INT64)), self.index(atom.extent)
-            wrapped = f"tl.where({raw} < 0, {raw} + {extent}, {raw})"
-            last = self.index(atom.extent - 1)
-            return f"tl.minimum(tl.maximum({wrapped}, 0), {last}).to({self.index_type})"
-        assert isinstance(atom, dims.Operation)
-        a, b = map(self.index, atom.args)
-        if atom.function in (dims.minimum, dims.maximum):
-            return f"tl.{atom.function.__name__}({a}, {b})"
-        divides = atom.function is dims.floordiv
-        if is_nonnegative(atom.args[0]):
-            return f"{a} {'//' if divides else '%'} {b}"
-        remainder = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero.
-        return f"({a} - {remainder}) // {b}" if divides else remainder
-
-    def _address(self, pointer: str, offset: Dim, masked: Sequence[Var]) -> str:
-        """A pointer tile is at least as large as its mask."""
-        missing = sorted(set(masked) - loop_vars(offset))
-        parts = [self.index(offset)] * (offset != 0) + [f"0 * {var.name}" for var in missing]
-        return " + ".join([pointer, *parts])
-
-    def _expression(self, scalar: Scalar) -> str:
+    def _expression(self, scalar: Scalar) -> Term:
         kind = register_type(scalar.dtype)
         match scalar:
+            case _ if load := _zero_filled(scalar):
+                raw = self._load(load)
+                widening = " != 0" if load.dtype == BOOL else f".to({kind})" * (load.dtype in HALVES)
+                return built(f"{raw}{widening}", raw)
             case Const(dtype, number):
-                return f"tl.full([], {_literal(number, dtype)}, {kind})"
-            case Position(dtype, dim):
-                text = self._size(dim) if is_invariant(dim) else self.index(dim)
-                return f"{text} >= 0" if dtype == BOOL else f"{text}.to({kind})"
-            case Load():
-                return self._load(scalar)
-            case Apply(dtype, "cast", (x,)):
-                rounding = f".to({storage_type(dtype)})" if dtype == _HALF else ""
-                return f"{self.value(x)}{rounding}.to({kind})"
-            case Apply(_, "select", args):
-                return f"tl.where({', '.join(map(self.value, args))})"
-            case Apply(dtype, op, (a, b)):
-                sign = _INFIX.get(op) or ("/" if dtype.is_floating_point() else "//")
-                return f"{self._operand(a, b)} {sign} {self._operand(b, a)}"
-            case Apply(_, op, (x,)):
-                return f"tl.{op}({self.value(x)})"
-        raise AssertionError(scalar)
+                return Term(full((), number, dtype))
+            case Position(dtype, dim) if dtype == BOOL:
+                return Term(f"{self.size(dim)} >= 0") if is_invariant(dim) else self.condition(dim)
+            case Position(_, dim):
+                place = self.size(dim) if is_invariant(dim) else self.index(dim)
+                return built(f"tl.cast({place}, {kind})", place)
+            case Apply():
+                return self._apply(scalar)
+            case Window():
+                return self._window(scalar)
+        assert isinstance(scalar, Loop) and self.on_loop is not None
+        return self.on_loop(scalar)
 
-    def _operand(self, scalar: Scalar, other: Scalar) -> str:
-        """An ordinary float constant reads best in place."""
-        plain = isinstance(scalar, Const) and not isinstance(other, Const)
-        if plain and register_type(scalar.dtype) == "tl.float32":
-            assert isinstance(scalar, Const)
-            if scalar.value == 0 or 1e-37 < abs(scalar.value) < 1e38:
-                return _literal(scalar.value, FLOAT)
-        return self.value(scalar)
+    def _apply(self, scalar: Apply) -> Term:
+        dtype, op, args, kind = scalar.dtype, scalar.op, scalar.args, register_type(scalar.dtype)
+        if op == "bitcast":
+            x = self.narrowed(args[0])
+            return built(f"{x}.to({storage_type(dtype)}, bitcast=True).to({kind})", x)
+        if op == "cast":
+            x = self.value(args[0])
+            steps = [kind, storage_type(dtype), kind] if dtype in HALVES else [kind]
+            steps = steps[steps[0] == register_type(args[0].dtype) :]
+            return built("".join([str(x), *(f".to({step})" for step in steps)]), x)
+        if op == "select":
+            parts = [self.value(args[0]), *self._operands(*args[1:])]
+            return built(f"tl.where({', '.join(map(str, parts))})", *parts)
+        if op in _INFIX or op == "div":
+            a, b = self._operands(*args)
+            sign = _INFIX.get(op) or ("/" if dtype.is_floating_point() else "//")
+            return built(f"{a} {sign} {b}", a, b)
+        parts = [self.value(arg) for arg in args]
+        return built(f"tl.{op}({', '.join(map(str, parts))})", *parts)
 
-    def _load(self, load: Load) -> str:
-        pointer = self.reads.setdefault(load.tensor, f"in{len(self.reads)}")
-        offset = flatten(load.index, self._tensors[load.tensor].shape)
-        masks = self.in_range(*load.free) + [f"({self.index(c)} >= 0)" for c in load.where]
-        address = self._address(pointer, offset, list(load.free))
-        guard = f", mask={' & '.join(masks)}, other=0" if masks else ""
-        text = f"tl.load({address}{guard})"
-        if load.dtype == BOOL:
-            return f"{text} != 0"
-        return f"{text}.to(tl.float32)" if load.dtype == _HALF else text
+    def _operands(self, a: Scalar, b: Scalar) -> tuple[Term, Term]:
+        """An ordinary constant reads best in place, and takes its type from the other operand."""
+        if _is_plain(b) and not isinstance(a, Const):
+            assert isinstance(b, Const)
+            return self.value(a), Term(literal(b.value, b.dtype))
+        if _is_plain(a) and not isinstance(b, Const):
+            return self._operands(b, a)[::-1]
+        return self.value(a), self.value(b)
+
+    def _window(self, window: Window) -> Term:
+        tap, total = window.tap, self.fresh(window.kind)
+        level = max((term.level for var in window.free if (term := self.find(var))), default=0)
+        short = isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED
+        how = "tl.static_range" if short else "range"
+        with self.outside(level), self.loop(tap, 0, self.index(tap.extent), how):
+            term = self.value(window.term)
+            self.line(f"{total} = {combined(window.kind, window.dtype, total, term)}")
+            start = full(term.shape, neutral(window.kind, window.dtype), window.dtype)
+            self.line_before_block(f"{total} = {start}")
+        return Term(total, level, term.shape)
+
+    def _load(self, load: Load) -> Term:
+        """As it lies in memory, and zero where it is masked."""
+        tensor = self._tensors[load.tensor]
+        if product(tensor.shape) == 0:
+            return self.let("v", Term(f"tl.zeros([], {storage_type(load.dtype)})"))
+        pointer = self.reads.setdefault(tensor.id, f"in{len(self.reads)}")
+        mask = self.conjunction([*self.in_range(*load.free), *map(self.condition, load.where)])
+        address = self._address(pointer, tensor.offset(load.index), *filter(None, [mask]))
+        options = f", mask={mask}, other=0" if mask else ""
+        options += ', cache_modifier=".cg"' * (tensor.id in self._streamed)
+        return self.let("v", built(f"tl.load({address}{options})", address))
 
 
-def _literal(number: float, dtype: ir.DataType) -> str:
-    if not dtype.is_floating_point():
-        return str(int(number))
-    return repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+def _is_plain(scalar: Scalar) -> bool:
+    if not isinstance(scalar, Const):
+        return False
+    number, kind = scalar.value, register_type(scalar.dtype)
+    if kind == "tl.float32":
+        return _is_zero(scalar) or 1e-37 < abs(number) < 1e38
+    return kind in ("tl.int32", "tl.int64") and abs(number) < 1 << 31
+
+
+def _is_zero(scalar: Scalar) -> bool:
+    return isinstance(scalar, Const) and scalar.value == 0 and math.copysign(1, scalar.value) > 0
+
+
+def _zero_filled(scalar: Scalar) -> Load | None:
+    """The load that is all of `scalar`, since a masked load gives the zero that it selects."""
+    match scalar:
+        case Load():
+            return scalar
+        case Apply(_, "select", (test, kept, other)) if _is_zero(other):
+            load = _zero_filled(kept)
+            return load if load and _follows_from(test, load.where) else None
+    return None
+
+
+def _follows_from(test: Scalar, conditions: Collection[Dim]) -> bool:
+    if isinstance(test, Apply) and test.op == "and":
+        return all(_follows_from(part, conditions) for part in test.args)
+    return isinstance(test, Position) and test.dim in conditions

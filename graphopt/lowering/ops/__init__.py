@@ -1,6 +1,19 @@
 """Each operator's meaning in the loop IR, one family a file."""
 
 from graphopt.lowering.context import LOWERINGS
-from graphopt.lowering.ops import elementwise, movement, products, reductions
+from graphopt.lowering.ops import (  # noqa: F401  (Importing a family registers it.)
+    attention,
+    convolutions,
+    elementwise,
+    lookups,
+    movement,
+    norms,
+    pooling,
+    products,
+    quantized,
+    reductions,
+    resize,
+    sequential,
+)
 
-__all__ = ["LOWERINGS", "elementwise", "movement", "products", "reductions"]
+__all__ = ["LOWERINGS"]

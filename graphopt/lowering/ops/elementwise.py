@@ -7,24 +7,33 @@ from collections.abc import Callable
 from functools import reduce
 
 from graphopt.lowering import scalars as s
-from graphopt.lowering.context import Context, NoLowering, known, lowers
+from graphopt.lowering import special
+from graphopt.lowering.context import Context, NoLowering, lowers
 from graphopt.lowering.indexing import Index
 from graphopt.lowering.loop_ir import BOOL, Const, Scalar, Tensor
 
-_HIGHEST_POWER = 16
 _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Abs": s.abs_,
+    "Acos": special.acos,
+    "Acosh": special.acosh,
     "Add": s.add,
     "And": s.and_,
+    "Asin": special.asin,
+    "Asinh": special.asinh,
+    "Atan": special.atan,
+    "Atanh": special.atanh,
     "BitwiseAnd": s.and_,
+    "BitwiseNot": lambda x: s.xor(x, -1 if x.dtype.is_signed() else x.dtype.max),
     "BitwiseOr": s.or_,
     "BitwiseXor": s.xor,
     "Ceil": s.ceil,
     "Cos": s.cos,
+    "Cosh": special.cosh,
     "Div": s.div,
     "Equal": s.eq,
     "Erf": s.erf,
     "Exp": s.exp,
+    "Expm1": special.expm1,
     "Floor": s.floor,
     "Greater": lambda a, b: s.lt(b, a),
     "GreaterOrEqual": lambda a, b: s.le(b, a),
@@ -33,10 +42,11 @@ _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Less": s.lt,
     "LessOrEqual": s.le,
     "Log": s.log,
+    "Log1p": special.log1p,
     "Max": lambda *xs: reduce(s.maximum, xs),
     "Mean": lambda *xs: s.div(reduce(s.add, xs), len(xs)),
     "Min": lambda *xs: reduce(s.minimum, xs),
-    "Mish": lambda x: s.mul(x, s.tanh(s.softplus(x))),
+    "Mish": lambda x: s.mul(x, special.tanh(special.softplus(x))),
     "Mul": s.mul,
     "Neg": s.neg,
     "Not": s.not_,
@@ -45,15 +55,17 @@ _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Reciprocal": lambda x: s.div(1, x),
     "Relu": lambda x: s.maximum(x, 0),
     "Round": s.round_to_even,
-    "Sigmoid": s.sigmoid,
+    "Sigmoid": special.sigmoid,
     "Sign": s.sign,
     "Sin": s.sin,
-    "Softplus": s.softplus,
+    "Sinh": special.sinh,
+    "Softplus": special.softplus,
     "Softsign": lambda x: s.div(x, s.add(s.abs_(x), 1)),
     "Sqrt": s.sqrt,
     "Sub": s.sub,
     "Sum": lambda *xs: reduce(s.add, xs),
-    "Tanh": s.tanh,
+    "Tan": special.tan,
+    "Tanh": special.tanh,
     "Where": s.select,
     "Xor": s.xor,
 }
@@ -84,22 +96,36 @@ def mod(cx: Context, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("Pow")
-def power(cx: Context, x: Tensor, _: Tensor) -> Tensor:
-    exponent = known(cx.facts.scalar(cx.node.inputs[1]), "the exponent")
-    whole = (
-        math.isfinite(exponent) and exponent == int(exponent) and abs(exponent) <= _HIGHEST_POWER
-    )
-    if not (whole or abs(exponent) == 0.5) or not (
-        x.dtype.is_floating_point() or (whole and exponent >= 0)
-    ):
-        raise NoLowering("the exponent is not a small whole number or a half")
+def power(cx: Context, x: Tensor, y: Tensor) -> Tensor:
+    exponent = cx.facts.scalar(cx.node.inputs[1])
+    is_float = x.dtype.is_floating_point()
+    if exponent is not None and (is_float or exponent in range(special.MOST_FACTORS + 1)):
+        return _each(cx, lambda v: special.raised(v, exponent), x)
+    if is_float:
+        return _each(cx, special.power, x, y)
+    if y.dtype.is_floating_point():
+        raise NoLowering("it raises an integer to a float")
+    return _each(cx, special.integer_power, x, y)
 
-    def raised(v: Scalar) -> Scalar:
-        factors = [v] * abs(int(exponent)) if whole else [s.sqrt(v)]
-        result = reduce(s.mul, factors) if factors else Const(v.dtype, 1)
-        return s.div(1, result) if exponent < 0 else result
 
-    return _each(cx, raised, x)
+@lowers("BitShift")
+def bit_shift(cx: Context, x: Tensor, amounts: Tensor) -> Tensor:
+    shift = s.shl if cx.attr("direction") == "LEFT" else s.shr
+
+    def shifted(value: Scalar, by: Scalar) -> Scalar:
+        """Shifting by the whole width is undefined on a GPU, so that is done in two steps."""
+        most = x.dtype.bitwidth - 1
+        fits = s.and_(s.le(0, by), s.le(by, most))
+        return shift(shift(value, s.select(fits, by, most)), s.cast(s.not_(fits), x.dtype))
+
+    return _each(cx, shifted, x, amounts)
+
+
+@lowers("BitCast")
+def bit_cast(cx: Context, x: Tensor) -> Tensor:
+    if BOOL in (x.dtype, cx.dtype):
+        return cast(cx, x)
+    return _each(cx, lambda v: s.bitcast(v, cx.dtype), x)
 
 
 @lowers("Clip")
@@ -108,7 +134,7 @@ def clip(cx: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None 
         value = x.load(index)
         for limit, bound, name in ((s.maximum, low, "min"), (s.minimum, high, "max")):
             if bound is not None:
-                value = limit(value, cx.reshape(bound, ()).load(()))
+                value = limit(value, cx.scalar(bound))
             elif cx.attr(name) is not None:
                 value = limit(value, cx.attr(name))
         return value
@@ -132,7 +158,36 @@ def leaky_relu(cx: Context, x: Tensor) -> Tensor:
 
 @lowers("Elu")
 def elu(cx: Context, x: Tensor) -> Tensor:
-    return _each(cx, lambda v: s.select(s.lt(v, 0), s.mul(s.expm1(v), cx.attr("alpha", 1.0)), v), x)
+    return _each(cx, lambda v: _exponential_unit(v, v, cx.attr("alpha", 1.0)), x)
+
+
+@lowers("Selu")
+def selu(cx: Context, x: Tensor) -> Tensor:
+    alpha, gamma = cx.attr("alpha", 1.6732631921768188), cx.attr("gamma", 1.0507010221481323)
+    return _each(cx, lambda v: s.mul(_exponential_unit(v, v, alpha), gamma), x)
+
+
+@lowers("Celu")
+def celu(cx: Context, x: Tensor) -> Tensor:
+    alpha = cx.attr("alpha", 1.0)
+    return _each(cx, lambda v: _exponential_unit(v, s.div(v, alpha), alpha), x)
+
+
+@lowers("Shrink")
+def shrink(cx: Context, x: Tensor) -> Tensor:
+    if not x.dtype.is_floating_point():
+        raise NoLowering("it has no kernel for integers")
+    limit, bias = cx.attr("lambd", 0.5), cx.attr("bias", 0.0)
+
+    def shrunk(v: Scalar) -> Scalar:
+        return s.select(s.lt(v, -limit), s.add(v, bias), s.select(s.lt(limit, v), s.sub(v, bias), 0))
+
+    return _each(cx, shrunk, x)
+
+
+@lowers("ThresholdedRelu")
+def thresholded_relu(cx: Context, x: Tensor) -> Tensor:
+    return _each(cx, lambda v: s.select(s.lt(cx.attr("alpha", 1.0), v), v, 0), x)
 
 
 @lowers("HardSigmoid")
@@ -143,7 +198,7 @@ def hard_sigmoid(cx: Context, x: Tensor) -> Tensor:
 @lowers("Swish")
 def swish(cx: Context, x: Tensor) -> Tensor:
     alpha = cx.attr("alpha", 1.0)
-    return _each(cx, lambda v: s.mul(v, s.sigmoid(v if alpha == 1 else s.mul(v, alpha))), x)
+    return _each(cx, lambda v: s.mul(v, special.sigmoid(s.scaled(v, alpha))), x)
 
 
 @lowers("Gelu")
@@ -154,10 +209,14 @@ def gelu(cx: Context, x: Tensor) -> Tensor:
     def approximate(v: Scalar) -> Scalar:
         """(1 + tanh(u)) / 2 is sigmoid(2u)."""
         cubic = s.mul(v, s.add(s.mul(s.mul(v, v), 0.044715), 1))
-        return s.mul(v, s.sigmoid(s.mul(cubic, 2 * math.sqrt(2 / math.pi))))
+        return s.mul(v, special.sigmoid(s.mul(cubic, 2 * math.sqrt(2 / math.pi))))
 
     return _each(cx, approximate if cx.attr("approximate") == "tanh" else exact, x)
 
 
 def _hard_sigmoid(x: Scalar, slope: float, offset: float) -> Scalar:
     return s.minimum(s.maximum(s.add(s.mul(x, slope), offset), 0), 1)
+
+
+def _exponential_unit(x: Scalar, exponent: Scalar, alpha: float) -> Scalar:
+    return s.select(s.lt(x, 0), s.scaled(special.expm1(exponent), alpha), x)

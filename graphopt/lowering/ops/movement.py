@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from graphopt.ir import forms
-from graphopt.ir.dims import modulo, select
+from graphopt.ir.dims import Shape, floordiv, maximum, minimum, modulo, select
 from graphopt.ir.facts import RESHAPES
 from graphopt.ir.forms import normalize_axis
+from graphopt.ir.nodes import optional
 from graphopt.ir.polynomial import Dim, product, total
 from graphopt.lowering import scalars as s
-from graphopt.lowering.context import Context, NoLowering, known, lowers
-from graphopt.lowering.indexing import Index
-from graphopt.lowering.loop_ir import BOOL, Const, Scalar, Tensor, indirect, position
+from graphopt.lowering.context import Context, NoLowering, known, lowers, padded
+from graphopt.lowering.indexing import Index, replaced
+from graphopt.lowering.loop_ir import BOOL, Const, Scalar, Tensor, all_hold, position
 
-_MOST_OPERANDS = 64
+_MOST_OPERANDS = 32
 _LONGEST_STEP = 1 << 24
 
 
@@ -50,7 +52,7 @@ def constant_of_shape(cx: Context, _: Tensor) -> Tensor:
 
 @lowers("Range")
 def arange(cx: Context, start: Tensor, _: Tensor, step: Tensor) -> Tensor:
-    first, stride = (cx.reshape(bound, ()).load(()) for bound in (start, step))
+    first, stride = cx.scalar(start), cx.scalar(step)
     return cx.pointwise(lambda i: s.add(s.mul(position(i[0], cx.dtype), stride), first))
 
 
@@ -75,108 +77,120 @@ def split(cx: Context, x: Tensor, *_: Tensor | None) -> list[Tensor]:
     cx.require_equal(total(sizes), x.shape[axis], "the pieces' total and the axis")
 
     def piece(start: Dim, size: Dim) -> Tensor:
-        shape = _replaced(x.shape, axis, size)
-        return cx.pointwise(lambda i: x.load(_replaced(i, axis, i[axis] + start)), shape)
+        shape = replaced(x.shape, axis, size)
+        return cx.pointwise(lambda i: x.load(replaced(i, axis, i[axis] + start)), shape)
 
     return list(map(piece, accumulate(sizes, initial=0), sizes))
 
 
 @lowers("Concat")
 def concat(cx: Context, *parts: Tensor) -> Tensor:
-    if len(parts) > _MOST_OPERANDS:
-        raise NoLowering(f"it has more than {_MOST_OPERANDS} operands")
-    axis = normalize_axis(cx.attr("axis"), len(cx.shape))
+    return concatenate(cx, parts, normalize_axis(cx.attr("axis"), len(cx.shape)), cx.shape)
+
+
+def concatenate(cx: Context, parts: Sequence[Tensor], axis: int, like: Shape) -> Tensor:
+    """`like` gives the sizes of the other axes."""
+    if len(parts) > _MOST_OPERANDS:  # Each element tests every operand, so they go in batches.
+        starts = range(0, len(parts), _MOST_OPERANDS)
+        parts = [concatenate(cx, parts[start:][:_MOST_OPERANDS], axis, like) for start in starts]
+        return concatenate(cx, parts, axis, like)
+    edges: list[Dim] = list(accumulate((part.shape[axis] for part in parts), initial=0))
+    shape = replaced(like, axis, edges[-1])
     for part in parts:
-        for size, full in zip(_replaced(part.shape, axis, cx.shape[axis]), cx.shape):
+        for size, full in zip(replaced(part.shape, axis, edges[-1]), shape):
             cx.require_equal(size, full, "the operands' other sizes")
-    starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
 
     def element(index: Index) -> Scalar:
         result: Scalar | None = None
-        for part, start, end in zip(parts, starts, starts[1:]):
+        for part, start, end in zip(parts, edges, edges[1:]):
             inside = index[axis] - start
-            value = part.load(_replaced(index, axis, inside), (inside, end - 1 - index[axis]))
+            value = part.load(replaced(index, axis, inside), (inside, end - 1 - index[axis]))
             result = value if result is None else s.select(position(inside, BOOL), value, result)
         return known(result, "an operand")
 
-    return cx.pointwise(element)
+    return cx.pointwise(element, shape)
 
 
 @lowers("Pad")
-def pad(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
+def pad(cx: Context, x: Tensor, *others: Tensor | None) -> Tensor:
     amounts = known(forms.pad_amounts(cx.facts, cx.node), "the padding")
-    fill = forms.pad_fill(cx.facts, cx.node)
-    if fill is None:
-        raise NoLowering("it does not fill with a constant")
+    befores, afters = ([known(pair[side], "the padding") for pair in amounts] for side in (0, 1))
+    mode = cx.attr("mode", "constant")
+    if mode == "constant":
+        given = next((cx.scalar(value) for value in others[1:2] if value), None)
+        fill = given or cx.attr("value", 0)
+        return cx.pointwise(lambda i: padded(x, [at - by for at, by in zip(i, befores)], fill))
+    if mode not in _FOLDS:
+        raise NoLowering("its mode is unknown")
+    # Negative padding crops first, and what is left is then extended.
+    skipped = [maximum(-before, 0) for before in befores]
+    sizes = [size - cut + minimum(after, 0) for size, cut, after in zip(x.shape, skipped, afters)]
+    for size, full in zip(sizes, cx.shape):
+        cx.require(select(size - 1, 0, full), "an empty axis cannot be extended")
 
-    def element(index: Index) -> Scalar:
-        source = [at - known(before, "the padding") for at, (before, _) in zip(index, amounts)]
-        inside = [*source, *(size - 1 - at for at, size in zip(source, x.shape))]
-        value = x.load(source, inside)
-        for condition in inside:
-            value = s.select(position(condition, BOOL), value, fill)
-        return value
+    def source(axis: int, at: Dim) -> Dim:
+        if (befores[axis], afters[axis]) == (0, 0):
+            return at
+        return skipped[axis] + _FOLDS[mode](at - maximum(befores[axis], 0), sizes[axis])
 
-    return cx.pointwise(element)
+    return cx.pointwise(lambda index: x.load([source(*pair) for pair in enumerate(index)]))
+
+
+def _reflected(at: Dim, size: Dim) -> Dim:
+    period = maximum(2 * size - 2, 1)
+    return minimum(modulo(at, period), period - modulo(at, period))
+
+
+_FOLDS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "edge": lambda at, size: minimum(maximum(at, 0), size - 1),
+    "reflect": _reflected,
+    "wrap": modulo,
+}
 
 
 @lowers("Trilu")
 def triangle(cx: Context, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
     def element(index: Index) -> Scalar:
         distance = position(index[-1] - index[-2])
-        limit = 0 if diagonal is None else cx.reshape(diagonal, ()).load(())
+        limit = 0 if diagonal is None else cx.scalar(diagonal)
         kept = s.le(limit, distance) if cx.attr("upper", 1) else s.le(distance, limit)
         return s.select(kept, x.load(index), 0)
 
     return cx.pointwise(element)
 
 
-@lowers("Gather")
-def gather(cx: Context, x: Tensor, picks: Tensor) -> Tensor:
-    axis = normalize_axis(cx.attr("axis", 0), len(x.shape))
-    end = axis + len(picks.shape)
-    _require_table(cx, x.shape[axis])
-
+@lowers("EyeLike")
+def eye(cx: Context, x: Tensor) -> Tensor:
     def element(index: Index) -> Scalar:
-        row = indirect(picks.load(index[axis:end]), x.shape[axis])
-        return x.load((*index[:axis], row, *index[end:]))
+        distance = index[1] - index[0] - cx.attr("k", 0)
+        return s.cast(all_hold([distance, -distance]), cx.dtype)
 
-    return cx.pointwise(element)
+    return cx.pointwise(element, x.shape)
 
 
-@lowers("GatherElements")
-def gather_elements(cx: Context, x: Tensor, picks: Tensor) -> Tensor:
-    axis = normalize_axis(cx.attr("axis", 0), len(x.shape))
-    if len(picks.shape) != len(x.shape):
-        raise NoLowering("the data and the indices differ in rank")
-    _require_table(cx, x.shape[axis])
-    for size, most in zip(_replaced(picks.shape, axis, 0), x.shape):
-        cx.require(select(most - size, 0, 1), f"size {size} of the indices must not exceed {most}")
-    return cx.pointwise(
-        lambda i: x.load(_replaced(i, axis, indirect(picks.load(i), x.shape[axis])))
+@lowers("DepthToSpace", "SpaceToDepth")
+def shuffle_pixels(cx: Context, x: Tensor) -> Tensor:
+    side, to_space = cx.attr("blocksize", 0), cx.node.op_type == "DepthToSpace"
+    if len(x.shape) != 4 or side < 1:
+        raise NoLowering("it needs an image and a positive block size")
+    batch, channels, *plane = x.shape
+    channels = floordiv(channels, side * side) if to_space else channels
+    height, width = plane if to_space else (floordiv(size, side) for size in plane)
+    sizes = {"n": batch, "c": channels, "h": height, "w": width, "i": side, "j": side}
+    deep, spread = ("n", "cij" if cx.attr("mode") == "CRD" else "ijc", "h", "w"), ("n", "c", "hi", "wj")
+    source, target = (deep, spread) if to_space else (spread, deep)
+    view = cx.reshape(x, tuple(sizes[name] for name in "".join(source)))
+    moved = cx.pointwise(
+        lambda i: view.load([i["".join(target).index(name)] for name in "".join(source)]),
+        tuple(sizes[name] for name in "".join(target)),
     )
+    return cx.reshape(moved, tuple(product(sizes[name] for name in axis) for axis in target))
 
 
-@lowers("GatherND")
-def gather_nd(cx: Context, x: Tensor, picks: Tensor) -> Tensor:
-    batch, depth, leading = cx.attr("batch_dims", 0), picks.shape[-1], len(picks.shape) - 1
-    if not isinstance(depth, int) or batch > leading or batch + depth > len(x.shape):
-        raise NoLowering("the indices do not suit the data")
-    tables = x.shape[batch : batch + depth]
-    _require_table(cx, product(tables))
-    for size, other in zip(x.shape[:batch], picks.shape):
-        cx.require_equal(size, other, "the batch sizes")
-
-    def element(index: Index) -> Scalar:
-        chosen = [indirect(picks.load((*index[:leading], n)), t) for n, t in enumerate(tables)]
-        return x.load((*index[:batch], *chosen, *index[leading:]))
-
-    return cx.pointwise(element)
-
-
-def _require_table(cx: Context, size: Dim) -> None:
-    cx.require(select(size - 1, 0, product(cx.shape)), "nothing can be gathered from an empty axis")
-
-
-def _replaced(index: Index, axis: int, value: Dim) -> Index:
-    return (*index[:axis], value, *index[axis + 1 :])
+@lowers("Dropout")
+def dropout(cx: Context, x: Tensor, *settings: Tensor | None) -> list[Tensor]:
+    ratio, training = (cx.facts.scalar(optional(cx.node, index)) for index in (1, 2))
+    if any(settings[1:]) and 0 not in (ratio, training):
+        raise NoLowering("it may be in training mode")
+    kept = Const(BOOL if cx.facts.opset >= 10 else x.dtype, 1)
+    return [x, cx.pointwise(lambda _: kept)]

@@ -1,154 +1,167 @@
-"""Matrix products and attention, which become templates with generated operands and epilogues."""
+"""Matrix products."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from graphopt.ir.dims import Shape, floordiv
-from graphopt.ir.nodes import use_count
+from graphopt.ir.dims import Shape, broadcast
 from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, Element, NoLowering, lowers
-from graphopt.lowering.indexing import Index, Var, flatten, unflatten
-from graphopt.lowering.loop_ir import BOOL, FLOAT, Const, Loop, Scalar, Tensor, position
-from graphopt.passes.rules.attention import WIDEST_HEAD
-
-Factor = Callable[[Dim, Dim, Dim], Scalar]
-"""An operand's element, by batch, row and column."""
+from graphopt.lowering.indexing import Index
+from graphopt.lowering.loop_ir import Scalar, Tensor
+from graphopt.lowering.ops.contraction import Factor, contract
 
 
-def _dot(cx: Context, sizes: Shape, depths: Shape, left: Factor, right: Factor) -> Tensor:
-    """A tensor of `sizes`, which are the batch, the rows and the columns."""
-    if not cx.dtype.is_floating_point():
-        raise NoLowering("it has no kernel for integers")
-    cx.require_equal(depths[0], depths[1], "the inner sizes")
-    batch, m, n = axes = [Var(name, size) for name, size in zip(("batch", "m", "n"), sizes)]
-    # The left operand's tile has k along its columns, and the right one's along its rows.
-    across, down = Var("k_left", depths[0]), Var("k_right", depths[0])
-    factors = left(batch.index, m.index, across.index), right(batch.index, down.index, n.index)
-    return cx.define(axes, Loop(cx.dtype, "dot", (across, down), factors))
-
-
-@lowers("MatMul")
-def matmul(cx: Context, a: Tensor, b: Tensor) -> Tensor:
+@lowers("MatMul", "MatMulInteger")
+def matmul(
+    cx: Context, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
     batch = cx.shape[: len(cx.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
     a = cx.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
     b = cx.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    depths = a.shape[-1], b.shape[-2]
-    if len(b.shape) == 2:  # One matrix serves every batch, so the batch is just more rows.
-        rows = a.shape[:-1]
-        result = _dot(
-            cx,
-            (1, product(rows), b.shape[1]),
-            depths,
-            lambda _, m, k: a.load((*unflatten(m, rows), k)),
-            lambda _, k, n: b.load((k, n)),
-        )
-        full = (*rows, b.shape[1])
-        return cx.reshape(
-            cx.pointwise(lambda i: result.load((0, flatten(i[:-1], rows), i[-1])), full)
-        )
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    cx.require_equal(depth, b.shape[-2], "the inner sizes")
+    # Where one matrix serves every batch, the batch is just more rows.
+    shared = len(batch) if product(b.shape[:-2]) != 1 else 0
+    left, right = cx.broadcast(a, (*batch, rows, depth)), cx.broadcast(b, (*batch, depth, columns))
+    by_row = a_zero and per_row(cx, a_zero, (*batch, rows, 1))
+    by_column = b_zero and cx.broadcast(b_zero, (*batch, 1, columns))
+    rest = (0,) * (len(batch) - shared)
+    result = contract(
+        cx,
+        batch[:shared],
+        (depth,),
+        Factor(
+            a.dtype,
+            (*batch[shared:], rows),
+            lambda which, m, k: left((*which, *m, *k)),
+            (lambda which, m: by_row((*which, *m, 0))) if by_row else None,
+        ),
+        Factor(
+            b.dtype,
+            (columns,),
+            lambda which, n, k: right((*which, *rest, *k, *n)),
+            (lambda which, n: by_column((*which, *rest, 0, *n))) if by_column else None,
+        ),
+    )
+    full = (*batch, rows, columns)
+    return cx.reshape(cx.pointwise(lambda i: result(i[:shared], i[shared:-1], i[-1:]), full))
 
-    def factor(x: Tensor) -> Factor:
-        stretch = cx.stretch(x.shape[:-2], batch)
-        return lambda which, row, column: x.load((*stretch(unflatten(which, batch)), row, column))
 
-    sizes = product(batch), a.shape[-2], b.shape[-1]
-    return cx.reshape(_dot(cx, sizes, depths, factor(a), factor(b)))
+def per_row(cx: Context, parameter: Tensor, shape: Shape) -> Element:
+    """A left operand's scale or zero point. As a vector, it runs down the rows."""
+    is_vector = len(parameter.shape) == 1
+    return cx.broadcast(cx.reshape(parameter, (*parameter.shape, *[1] * is_vector)), shape)
 
 
 @lowers("Gemm")
 def gemm(cx: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    if len(a.shape) != 2:
-        raise NoLowering("its first operand is not a matrix")
-    flip_a, flip_b = bool(cx.attr("transA", 0)), bool(cx.attr("transB", 0))
+    flip_a, flip_b = bool(cx.attr("transA", 0)) and len(a.shape) > 1, bool(cx.attr("transB", 0))
     alpha, beta = cx.attr("alpha", 1.0), cx.attr("beta", 1.0)
-
-    def factor(x: Tensor, flip: bool) -> Factor:
-        return lambda _, row, column: x.load((column, row) if flip else (row, column))
-
-    depths = a.shape[not flip_a], b.shape[flip_b]
-    result = _dot(cx, (1, *cx.shape), depths, factor(a, flip_a), factor(b, flip_b))
+    if cx.dtype.is_integer() and (alpha, beta) != (1, 1):
+        raise NoLowering("it scales integers by a float")
+    depth = a.shape[-1 - flip_a]
+    cx.require_equal(depth, b.shape[flip_b], "the inner sizes")
+    left = Factor(
+        a.dtype, cx.shape[:-1], lambda _, m, k: a.load((*m[:-1], *k, m[-1]) if flip_a else m + k)
+    )
+    right = Factor(b.dtype, cx.shape[-1:], lambda _, n, k: b.load(n + k if flip_b else k + n))
+    result = contract(cx, (), (depth,), left, right)
     bias = cx.broadcast(c) if c is not None and beta else None
 
     def element(index: Index) -> Scalar:
-        value = _times(result.load((0, *index)), alpha)
-        return value if bias is None else s.add(value, _times(bias(index), beta))
+        value = s.scaled(result((), index[:-1], index[-1:]), alpha)
+        return value if bias is None else s.add(value, s.scaled(bias(index), beta))
 
     return cx.pointwise(element)
 
 
-@lowers("Attention")
-def attention(
-    cx: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *cache: Tensor | None
-) -> Tensor:
-    _require_plain_attention(cx, cache)
-    if len(q.shape) == 3:
-        q = _split_heads(cx, q, cx.attr("q_num_heads"))
-        k, v = (_split_heads(cx, x, cx.attr("kv_num_heads")) for x in (k, v))
-    (batches, heads, queries, depth), (_, kv_heads, keys, width) = q.shape, v.shape
-    if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (depth, width)):
-        raise NoLowering(f"a head is dynamic or wider than {WIDEST_HEAD}")
-    for size, other in zip((*k.shape, v.shape[0]), (batches, kv_heads, keys, depth, batches)):
-        cx.require_equal(size, other, "the sizes of query, key and value")
-    group = floordiv(heads, kv_heads)
-    cx.require_equal(group * kv_heads, heads, "the query heads and those that groups serve")
-    names = ("batch", "m", "head", "d")
-    b, m, h, d = axes = [Var(*pair) for pair in zip(names, (batches, queries, heads, width))]
-    # Each operand's tile lies its own way, so each has variables of its own.
-    over = Var("n", keys), Var("n_value", keys), Var("c_query", depth), Var("c_key", depth)
-    n, n_value, c_query, c_key = (var.index for var in over)
-    shared = floordiv(h.index, group)
-    bias = _score_bias(cx, mask, (batches, heads, queries, keys))
-    operands = (
-        q.load((b.index, h.index, m.index, c_query)),
-        k.load((b.index, shared, n, c_key)),
-        v.load((b.index, shared, n_value, d.index)),
-        bias((b.index, h.index, m.index, n)),
-        Const(FLOAT, cx.attr("scale") or 1 / math.sqrt(depth)),  # type: ignore[arg-type]
-        Const(FLOAT, math.nan if cx.attr("nan_rows", 0) else 0.0),
-    )
-    # Stored as [batch, length, head, size], which is how the next projection reads it.
-    result = cx.define(axes, Loop(cx.dtype, "attention", over, operands))
-    if len(cx.shape) == 3:
-        return cx.reshape(result)
-    return cx.pointwise(lambda i: result.load((i[0], i[2], i[1], i[3])))
+class _Labelled(NamedTuple):
+    labels: list[str]
+    element: Callable[[Mapping[str, Dim]], Scalar]
 
 
-def _require_plain_attention(cx: Context, cache: tuple[Tensor | None, ...]) -> None:
-    if any(cache) or any(map(use_count, cx.node.outputs[1:])):
-        raise NoLowering("it has a KV cache, or further outputs")
-    windows = cx.attr("left_window_size", -1), cx.attr("right_window_size", -1)
-    if cx.attr("softcap", 0) or windows != (-1, -1) or cx.attr("softmax_precision", FLOAT) != FLOAT:
-        raise NoLowering("it has a soft cap, a window or a softmax type of its own")
+@lowers("Einsum")
+def einsum(cx: Context, *operands: Tensor) -> Tensor:
+    """Operands are contracted in pairs, from the left."""
+    terms, output = _parse_equation(cx.attr("equation"), operands)
+    sizes: dict[str, Dim] = {}
+    for labels, x in zip(terms, operands):
+        sizes |= {name: broadcast(size, sizes.get(name, 1)) for name, size in zip(labels, x.shape)}
+
+    def shape(labels: list[str]) -> Shape:
+        return tuple(sizes[label] for label in labels)
+
+    def labelled(labels: list[str], element: Element) -> _Labelled:
+        return _Labelled(list(dict.fromkeys(labels)), lambda at: element(_pick(at, labels)))
+
+    def summed_alone(x: _Labelled, kept: list[str]) -> _Labelled:
+        axes = [axis for axis, label in enumerate(x.labels) if label not in kept]
+        if not axes:
+            return x
+        sums = cx.reduce("sum", lambda i: x.element(dict(zip(x.labels, i))), shape(x.labels), axes)
+        labels = [label for label in x.labels if label in kept]
+        return labelled(labels, cx.reshape(sums, shape(labels)).load)
+
+    def pair(a: _Labelled, b: _Labelled, kept: list[str]) -> _Labelled:
+        a, b = summed_alone(a, kept + b.labels), summed_alone(b, kept + a.labels)
+        both = [label for label in a.labels if label in b.labels]
+        batch, summed = ([x for x in both if (x in kept) == stays] for stays in (True, False))
+        rows, columns = ([x for x in side.labels if x not in both] for side in (a, b))
+        labels = batch + rows + columns
+        if not summed:
+            return _Labelled(labels, lambda at: s.mul(a.element(at), b.element(at)))
+
+        def factor(x: _Labelled, free: list[str]) -> Factor:
+            names = batch + free + summed
+            return Factor(
+                cx.dtype, shape(free), lambda i, j, k: x.element(dict(zip(names, i + j + k)))
+            )
+
+        result = contract(cx, shape(batch), shape(summed), factor(a, rows), factor(b, columns))
+
+        def element(index: Index) -> Scalar:
+            at = dict(zip(labels, index))
+            return s.cast(result(_pick(at, batch), _pick(at, rows), _pick(at, columns)), cx.dtype)
+
+        return labelled(labels, cx.pointwise(element, shape(labels)).load)
+
+    result, *others = (labelled(t, cx.broadcast(x, shape(t))) for t, x in zip(terms, operands))
+    for place, other in enumerate(others, 2):
+        result = pair(result, other, output + [label for term in terms[place:] for label in term])
+    total = summed_alone(result, output)
+    return cx.pointwise(lambda index: total.element(dict(zip(output, index))), shape(output))
 
 
-def _split_heads(cx: Context, x: Tensor, heads: int | None) -> Tensor:
-    if not heads:
-        raise NoLowering("the number of heads is missing")
-    batch, length, size = x.shape[0], x.shape[1], floordiv(x.shape[2], heads)
-    cx.require_equal(size * heads, x.shape[2], "the heads' total and the hidden size")
-    shape = (batch, heads, length, size)
-    return cx.pointwise(lambda i: x.load((i[0], i[2], i[1] * size + i[3])), shape)
+def _pick(at: Mapping[str, Dim], labels: list[str]) -> Index:
+    return tuple(at[label] for label in labels)
 
 
-def _score_bias(cx: Context, mask: Tensor | None, scores: Shape) -> Element:
-    """What is added to the scaled scores."""
-    nothing = Const(FLOAT, 0.0)
-    if mask is not None and not cx.node.domain:  # ONNX pads a short mask; ours broadcasts.
-        cx.require_equal((mask.shape or (1,))[-1], scores[-1], "the lengths of mask and keys")
-    read = mask and cx.broadcast(mask, scores)
+def _parse_equation(
+    equation: str, operands: tuple[Tensor, ...]
+) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand and of the result. An ellipsis's axes are numbered from the back."""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", x) for x in (*texts, result))
+    if not well_formed or len(texts) != len(operands):
+        raise NoLowering("its equation is malformed")
 
-    def element(index: Index) -> Scalar:
-        value = read(index) if read else nothing
-        bias = s.select(value, nothing, -math.inf) if value.dtype == BOOL else s.cast(value, FLOAT)
-        if cx.attr("is_causal", 0):
-            return s.select(position(index[2] - index[3], BOOL), bias, -math.inf)
-        return bias
+    def labels(text: str, unnamed: int) -> list[str]:
+        head, ellipsis, tail = text.partition("...")
+        return [*head, *map(str, range(-unnamed if ellipsis else 0, 0)), *tail]
 
-    return element
-
-
-def _times(x: Scalar, factor: float) -> Scalar:
-    return x if factor == 1 else s.mul(x, factor)
+    unnamed = [len(x.shape) - len(text.replace(".", "")) for text, x in zip(texts, operands)]
+    terms = list(map(labels, texts, unnamed))
+    if not arrow:
+        counts = Counter(filter(str.isalpha, inputs))
+        result = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
+    output = labels(result, max(unnamed))
+    suits = all(len(term) == len(x.shape) for term, x in zip(terms, operands))
+    if not suits or len(set(output).intersection(sum(terms, []))) != len(output):  # noqa: RUF017
+        raise NoLowering("its equation does not suit its operands")
+    return terms, output

@@ -1,27 +1,23 @@
-"""Reductions, and the softmaxes and norms that are built from them."""
+"""Reductions, and the softmaxes and searches that are built from them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from graphopt.ir import forms
-from graphopt.ir.dims import Shape, floordiv, maximum
+from graphopt.ir.dims import Shape, maximum, select
 from graphopt.ir.forms import normalize_axis
-from graphopt.ir.infer.network import scales_per_group
-from graphopt.ir.nodes import use_count
-from graphopt.ir.polynomial import product
+from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering import scalars as s
+from graphopt.lowering import special
 from graphopt.lowering.context import Context, Element, NoLowering, known, lowers
-from graphopt.lowering.indexing import Index
-from graphopt.lowering.loop_ir import BOOL, FLOAT, Scalar, Tensor, position
+from graphopt.lowering.indexing import Index, flatten
+from graphopt.lowering.loop_ir import BOOL, INT32, INT64, Scalar, Tensor, position
 
 
 def _same(x: Scalar) -> Scalar:
     return x
-
-
-def _square(x: Scalar) -> Scalar:
-    return s.mul(x, x)
 
 
 # What is done to each element, how they combine, and what is done to the result.
@@ -29,125 +25,120 @@ _REDUCTIONS: dict[str, tuple[Callable[[Scalar], Scalar], str, Callable[[Scalar],
     "GlobalAveragePool": (_same, "mean", _same),
     "GlobalMaxPool": (_same, "max", _same),
     "ReduceL1": (s.abs_, "sum", _same),
-    "ReduceL2": (_square, "sum", s.sqrt),
+    "ReduceL2": (s.square, "sum", s.sqrt),
     "ReduceLogSum": (_same, "sum", s.log),
     "ReduceMax": (_same, "max", _same),
     "ReduceMean": (_same, "mean", _same),
     "ReduceMin": (_same, "min", _same),
+    "ReduceProd": (_same, "prod", _same),
     "ReduceSum": (_same, "sum", _same),
-    "ReduceSumSquare": (_square, "sum", _same),
+    "ReduceSumSquare": (s.square, "sum", _same),
 }
+_AVERAGED = {"mean": "sum", "variance": "deviation"}
 
 
-def _over(cx: Context, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Element:
-    """The reduction, read at any index of the unreduced `shape`."""
-    result = cx.broadcast(cx.reduce(kind.replace("mean", "sum"), element, shape, axes), shape)
-    if kind != "mean":
-        return result
+def over(cx: Context, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Element:
+    """A Loop's reduction, the "mean" or the "variance", read at any index of the whole `shape`."""
+    reduced = cx.reduce(_AVERAGED.get(kind, kind), element, shape, axes)
     count = maximum(product(shape[axis] for axis in axes), 1)  # Runtimes give 0 for no elements.
-    return lambda index: s.div(total := result(index), position(count, total.dtype))
+
+    def result(index: Index) -> Scalar:
+        value = reduced.load([0 if axis in axes else at for axis, at in enumerate(index)])
+        return s.div(value, position(count, value.dtype)) if kind in _AVERAGED else value
+
+    return result
 
 
 @lowers(*_REDUCTIONS)
 def reduction(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
-    op = cx.node.op_type
-    before, kind, after = _REDUCTIONS[op]
-    if x.dtype == BOOL or (
-        not x.dtype.is_floating_point() and (kind == "mean" or after is not _same)
-    ):
-        raise NoLowering(f"it has no kernel for {x.dtype.name}")
-    axes: Sequence[int] = range(2, len(x.shape))
-    if op.startswith("Reduce"):
-        axes = known(forms.reduced_axes(cx.facts, cx.node), "an axis")
-    result = _over(cx, kind, lambda index: before(x.load(index)), x.shape, axes)
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return cx.reshape(cx.pointwise(lambda index: after(result(index)), kept))
+    before, kind, after = _REDUCTIONS[cx.node.op_type]
+    if after is not _same:
+        _require_float(x)
+    axes, wide = _axes(cx, x), INT32 if x.dtype == BOOL else x.dtype
+    if kind == "mean" and x.dtype.is_integer():
+        wide = INT64
+    result = over(cx, kind, lambda index: before(s.cast(x.load(index), wide)), x.shape, axes)
+    if x.dtype == BOOL:
+        return _collapsed(cx, lambda index: s.lt(0, result(index)), x.shape, axes)
+    return _collapsed(cx, lambda index: s.cast(after(result(index)), x.dtype), x.shape, axes)
+
+
+@lowers("GlobalLpPool")
+def global_lp_pool(cx: Context, x: Tensor) -> Tensor:
+    axes, p = _axes(cx, x), cx.attr("p", 2)
+    total = over(cx, "sum", lambda i: special.raised(s.abs_(x.load(i)), p), x.shape, axes)
+    return _collapsed(cx, lambda index: special.raised(total(index), 1 / p), x.shape, axes)
+
+
+@lowers("ReduceLogSumExp")
+def log_sum_exp(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
+    _require_float(x)
+    axes = _axes(cx, x)
+    largest = over(cx, "peak", x.load, x.shape, axes)
+
+    def shift(index: Index) -> Scalar:
+        return s.select(s.lt(s.abs_(largest(index)), math.inf), largest(index), 0)
+
+    total = over(cx, "sum", lambda i: s.exp(s.sub(x.load(i), shift(i))), x.shape, axes)
+    return _collapsed(cx, lambda index: s.add(s.log(total(index)), shift(index)), x.shape, axes)
 
 
 @lowers("Softmax", "LogSoftmax")
 def softmax(cx: Context, x: Tensor) -> Tensor:
     axes = known(forms.softmax_axes(cx.facts, cx.node), "the axis")
-    largest = _over(cx, "max", x.load, x.shape, axes)
+    largest = over(cx, "peak", x.load, x.shape, axes)  # A NaN spreads through the sum.
 
     def shifted(index: Index) -> Scalar:
         return s.sub(x.load(index), largest(index))
 
-    total = _over(cx, "sum", lambda index: s.exp(shifted(index)), x.shape, axes)
+    total = over(cx, "sum", lambda index: s.exp(shifted(index)), x.shape, axes)
     if cx.node.op_type == "LogSoftmax":
         return cx.pointwise(lambda index: s.sub(shifted(index), s.log(total(index))))
-    return cx.pointwise(lambda index: s.div(s.exp(shifted(index)), total(index)))
+    return cx.pointwise(lambda index: s.mul(s.exp(shifted(index)), s.div(1, total(index))))
 
 
-def _normalised(cx: Context, x: Tensor, axes: Sequence[int], *, center: bool = True) -> Element:
-    """Statistics are taken in float32, in two passes, so that a large mean costs no precision."""
-    if cx.attr("stash_type", FLOAT) != FLOAT:
-        raise NoLowering("its statistics are not in float32")
-    if any(map(use_count, cx.node.outputs[1:])):
-        raise NoLowering("its statistics are outputs too")
-
-    def wide(index: Index) -> Scalar:
-        return s.cast(x.load(index), FLOAT)
-
-    mean = _over(cx, "mean", wide, x.shape, axes) if center else None
-
-    def centered(index: Index) -> Scalar:
-        return wide(index) if mean is None else s.sub(wide(index), mean(index))
-
-    variance = _over(cx, "mean", lambda index: _square(centered(index)), x.shape, axes)
-    epsilon = cx.attr("epsilon", 1e-5)
-    return lambda i: s.mul(centered(i), s.div(1, s.sqrt(s.add(variance(i), epsilon))))
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(cx: Context, x: Tensor) -> Tensor:
+    axes = [normalize_axis(cx.attr("axis", 0), len(x.shape))]
+    cx.require(select(x.shape[axes[0]] - 1, 0, product(cx.shape)), "an empty axis has no extreme")
+    found = _extreme_place(cx, x, axes, cx.node.op_type[3:].lower())
+    return _collapsed(cx, found, x.shape, axes)
 
 
-def _affine(cx: Context, normal: Element, scale: Element, bias: Element | None) -> Tensor:
-    def element(index: Index) -> Scalar:
-        value = s.mul(s.cast(normal(index), cx.dtype), s.cast(scale(index), cx.dtype))
-        return value if bias is None else s.add(value, s.cast(bias(index), cx.dtype))
-
-    return cx.pointwise(element)
-
-
-def _by_channel(cx: Context, vector: Tensor, channels_each: int = 1) -> Element:
-    if len(vector.shape) != 1 or len(cx.shape) < 2:
-        raise NoLowering("a parameter is not a vector over the channels")
-    cx.require_equal(vector.shape[0] * channels_each, cx.shape[1], "the channel counts")
-    return lambda index: vector.load([floordiv(index[1], channels_each)])
+@lowers("Hardmax")
+def hardmax(cx: Context, x: Tensor) -> Tensor:
+    axes = known(forms.softmax_axes(cx.facts, cx.node), "the axis")
+    found = _extreme_place(cx, x, axes, "max")
+    return cx.pointwise(lambda i: s.cast(s.eq(found(i), position(_place(x, axes, i))), x.dtype))
 
 
-@lowers("LayerNormalization", "RMSNormalization")
-def layer_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    axes = range(normalize_axis(cx.attr("axis", -1), len(x.shape)), len(x.shape))
-    normal = _normalised(cx, x, axes, center=cx.node.op_type == "LayerNormalization")
-    return _affine(cx, normal, cx.broadcast(scale), cx.broadcast(bias) if bias else None)
+def _extreme_place(cx: Context, x: Tensor, axes: Sequence[int], kind: str) -> Element:
+    """A NaN counts as the extreme, as in NumPy."""
+    extreme, last = over(cx, kind, x.load, x.shape, axes), cx.attr("select_last_index", 0)
+
+    def candidate(index: Index) -> Scalar:
+        value = x.load(index)
+        found = s.or_(s.eq(value, extreme(index)), s.is_nan(value))
+        return s.select(found, position(_place(x, axes, index)), 0 if last else INT64.max)
+
+    return over(cx, "max" if last else "min", candidate, x.shape, axes)
 
 
-@lowers("InstanceNormalization")
-def instance_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    normal = _normalised(cx, x, range(2, len(x.shape)))
-    return _affine(cx, normal, _by_channel(cx, scale), _by_channel(cx, bias))
+def _place(x: Tensor, axes: Sequence[int], index: Index) -> Dim:
+    return flatten([index[axis] for axis in axes], [x.shape[axis] for axis in axes])
 
 
-@lowers("GroupNormalization")
-def group_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    batch, channels, *spatial = x.shape
-    groups = cx.attr("num_groups")
-    if not isinstance(channels, int) or not channels:
-        raise NoLowering("the number of channels is dynamic")
-    each = channels // groups
-    grouped = cx.reshape(x, (batch, groups, each, *spatial))
-    normal = cx.pointwise(_normalised(cx, grouped, range(2, len(x.shape) + 1)), grouped.shape)
-    shared = each if scales_per_group(cx.facts, cx.node) else 1
-    parameters = (_by_channel(cx, vector, shared) for vector in (scale, bias))
-    return _affine(cx, cx.reshape(normal, x.shape).load, *parameters)
+def _axes(cx: Context, x: Tensor) -> Sequence[int]:
+    if cx.node.op_type.startswith("Global"):
+        return range(2, len(x.shape))
+    return known(forms.reduced_axes(cx.facts, cx.node), "an axis")
 
 
-@lowers("BatchNormalization")
-def batch_norm(cx: Context, x: Tensor, *parameters: Tensor) -> Tensor:
-    if cx.attr("training_mode", 0) or len(cx.node.outputs) > 1:
-        raise NoLowering("it is in training mode")
-    scale, bias, mean, variance = (_by_channel(cx, vector) for vector in parameters)
+def _collapsed(cx: Context, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return cx.reshape(cx.pointwise(element, kept))
 
-    def normal(index: Index) -> Scalar:
-        value, center, spread = (s.cast(read(index), FLOAT) for read in (x.load, mean, variance))
-        return s.div(s.sub(value, center), s.sqrt(s.add(spread, cx.attr("epsilon", 1e-5))))
 
-    return _affine(cx, normal, scale, bias)
+def _require_float(x: Tensor) -> None:
+    if not x.dtype.is_floating_point():
+        raise NoLowering(f"it has no kernel for {x.dtype.name}")

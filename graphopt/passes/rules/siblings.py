@@ -44,6 +44,8 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
         return Decline("the products are large enough that the Split's copy would cost more")
     dtype, depth = parts[0].weights.dtype, dims_of(parts[0].weights)[0]
     widths = [dims_of(part.weights)[1] for part in parts]
+    if b.options.target == "triton" and len(widths) == 2 and len(set(widths)) == 1:
+        return Decline("one kernel computes both, and can combine them before it stores anything")
     joined = derive(
         lambda *blocks: np.concatenate(blocks, 1),
         [part.weights for part in parts],

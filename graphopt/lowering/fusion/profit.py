@@ -1,0 +1,104 @@
+"""Whether computing a tensor inside its readers is cheaper than storing it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphopt.ir.dims import at_most
+from graphopt.ir.polynomial import product
+from graphopt.lowering.access import typical
+from graphopt.lowering.indexing import Var, extents
+from graphopt.lowering.loop_ir import Apply, Load, Scalar, Tensor, Window, loads_of, walk
+
+CHEAP = 8
+"""This many operations on an element take about as long as storing it and reading it back."""
+
+_COSTLY_OPS = frozenset({"cos", "erf", "exp", "log", "sin"})
+_MOST_READERS = 4
+_LONGEST_RESIDENT = 8192
+REPEATED_WINDOW = "each pass over a long row would run its window again"
+
+
+def operations(*roots: Scalar) -> int:
+    """Roughly how many instructions one element takes."""
+    count = 0
+    for part in walk(*roots):
+        if isinstance(part, Apply):
+            count += CHEAP if part.op in _COSTLY_OPS else 1
+        elif isinstance(part, Window):
+            count += typical(part.tap.extent) * (operations(part.term) + 2)
+    return count
+
+
+def has_window(*roots: Scalar) -> bool:
+    return any(isinstance(part, Window) for part in walk(*roots))
+
+
+def is_long(row: Sequence[Var]) -> bool:
+    """Whether a row may not fit the registers, so that each pass computes its elements anew."""
+    return not at_most(product(extents(row)), _LONGEST_RESIDENT)
+
+
+class Profit:
+    """Fusion goes from the outputs back, so what lies before a tensor is estimated first."""
+
+    def __init__(self, order: Sequence[Tensor]) -> None:
+        self._work: dict[int, int] = defaultdict(int)
+        """For an element, since the last tensors that are likely to be stored."""
+        self._follows: dict[int, Tensor] = {}
+        """The template or reduction whose kernel can compute it on the way out, at no cost."""
+        self._tensors = {tensor.id: tensor for tensor in order}
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        for tensor in order:
+            for load in loads_of(tensor.body) if tensor.body else ():
+                self._readers[load.tensor].add(tensor.id)
+        for tensor in order:
+            self._estimate(tensor)
+
+    def why_not(
+        self, tensor: Tensor, *, readers: int, by_tile: bool, by_tap: bool, broadcast: bool
+    ) -> str | None:
+        assert tensor.body is not None
+        if tensor.loop is not None or not operations(tensor.body):
+            return None
+        host = self._follows.get(tensor.id)
+        if by_tile:
+            repeated = "a template would compute it again for each tile"
+        elif by_tap:
+            repeated = "a window would compute it again for each tap"
+        elif readers > 1:
+            repeated = "several readers would each compute it"
+        elif broadcast and (host is None or host.is_template):  # A reduction may yet join.
+            repeated = "its reader would compute it again for each copy that it broadcasts"
+        else:
+            return None
+        if host is not None:
+            return f"{repeated}, and the kernel before it can do so once"
+        work = self._work[tensor.id] * max(readers // _MOST_READERS, 1)
+        return repeated if work > CHEAP else None
+
+    def _estimate(self, tensor: Tensor) -> None:
+        if tensor.body is None or tensor.scatter is not None:
+            return
+        if tensor.loop is not None:
+            self._follows[tensor.id] = tensor
+            return
+        loads = loads_of(tensor.body)
+        joined = [load.tensor for load in loads if self._joins(load, tensor)]
+        if hosts := [self._follows[source] for source in joined if source in self._follows]:
+            self._follows[tensor.id] = min(hosts, key=lambda host: host.is_template)
+        cheap = [load.tensor for load in loads if self._is_repeatable(load.tensor)]
+        before = sum(self._work[source] for source in {*joined, *cheap})
+        self._work[tensor.id] = operations(tensor.body) + before
+
+    def _is_repeatable(self, tensor: int) -> bool:
+        return tensor not in self._follows and self._work[tensor] <= CHEAP
+
+    def _joins(self, load: Load, reader: Tensor) -> bool:
+        """Whether the tensor that is loaded will probably be computed in its reader's kernel."""
+        source = self._tensors[load.tensor]
+        if source.loop is not None and not source.is_template:
+            return True
+        alone = len(self._readers[source.id]) == 1 and not load.where
+        return alone and product(source.shape) == product(reader.shape)

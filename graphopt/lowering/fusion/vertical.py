@@ -1,0 +1,195 @@
+"""Computes tensors inside the kernels that read them. Each tensor that is left begins a kernel.
+
+Tensors are visited from the outputs back, so all of a tensor's readers are known when its turn
+comes. Whether it may join them is decided here; whether that pays, in `profit`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphopt.ir.polynomial import product
+from graphopt.lowering.access import spread_over, storage_order
+from graphopt.lowering.fusion.groups import Group, Store
+from graphopt.lowering.fusion.profit import REPEATED_WINDOW, Profit, has_window, is_long
+from graphopt.lowering.indexing import Var, extents, flatten, indices
+from graphopt.lowering.loop_ir import (
+    TEMPLATES,
+    Load,
+    Loop,
+    Scalar,
+    Tensor,
+    Window,
+    loads_of,
+    loop_vars,
+    rewrite,
+    walk,
+)
+
+_MOST_FUSED = 64
+
+
+@dataclass(eq=False)
+class _Root:
+    """A kernel, as it grows backwards from what it stores."""
+
+    tensor: Tensor
+    store: Store
+    axes: tuple[Var, ...]
+    reason: str
+    inlined: dict[Scalar, Scalar] = field(default_factory=dict)
+    fused: list[Tensor] = field(default_factory=list)
+    inner: tuple[Var, ...] = ()
+    """The variables that its reductions run over."""
+    template: Tensor | None = None
+    order: tuple[Var, ...] = ()
+    """Its own axes, in the order in which they run through the template's result."""
+
+
+class _Site(NamedTuple):
+    root: _Root
+    load: Load
+    by_tile: bool = False
+    """Whether a template reads it, once for each tile that needs it."""
+    by_tap: bool = False
+    """Whether a window reads it."""
+
+
+def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]:
+    profit = Profit(order)
+    sites: dict[int, dict[_Site, None]] = defaultdict(dict)
+    roots = []
+
+    def note_loads(root: _Root, body: Scalar, by_tile: bool, by_tap: bool) -> None:
+        tapped = loads_of(*(part for part in walk(body) if isinstance(part, Window)))
+        for load in loads_of(body):
+            sites[load.tensor][_Site(root, load, by_tile, by_tap or load in tapped)] = None
+
+    for tensor in reversed(order):
+        readers = list(sites.pop(tensor.id, ()))
+        if tensor.body is None or not (readers or tensor.id in stored):
+            continue
+        if tensor.id in stored:
+            reason: str | None = "it is an output, or a step on the host reads it"
+        else:
+            reason = _why_illegal(tensor, readers) or _why_unprofitable(tensor, readers, profit)
+        if reason is None:
+            for site in readers:
+                by_tile = site.by_tile or tensor.is_template
+                note_loads(site.root, _inline(tensor, site), by_tile, site.by_tap)
+            continue
+        for root in _begin(tensor, reason):
+            roots.append(root)
+            for scalar in root.store.scalars:
+                note_loads(root, scalar, root.template is not None, False)
+    return [_group(root) for root in reversed(roots)]
+
+
+def _begin(tensor: Tensor, reason: str) -> list[_Root]:
+    """The kernels that store `tensor`, the last one first."""
+    assert tensor.body is not None
+    store = Store(tensor.id, indices(tensor.axes), tensor.body)
+    root = _Root(tensor, store, _running(tensor.axes), reason)
+    if tensor.is_template:
+        root.template, root.order = tensor, root.axes
+    elif tensor.loop is not None:
+        root.inner = tensor.loop.over
+    if tensor.scatter is None:
+        return [root]
+    axes, index, value, how = tensor.scatter
+    return [_Root(tensor, Store(tensor.id, index, value, how), _running(axes), reason), root]
+
+
+def _running(axes: Sequence[Var]) -> tuple[Var, ...]:
+    return tuple(var for var in axes if var.extent != 1)
+
+
+def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
+    assert tensor.body is not None
+    if tensor.scatter is not None:
+        return "it is updated in place"
+    if any(len(site.root.inlined) >= _MOST_FUSED for site in readers):
+        return "the kernel that reads it is full"
+    if has_window(tensor.body) and any(site.by_tap or site.by_tile for site in readers):
+        return "its window would lie inside another loop"
+    if tensor.loop is None:
+        return None
+    (root, load, by_tile, by_tap), *others = readers
+    if others:
+        return "it is read in more than one way"
+    if by_tile or root.template is not None:
+        return "its reader already has a template's loops"
+    if by_tap or root.store.scatter:
+        return "its reader is a window or a scatter"
+    if load.where:
+        return "it is read under a condition"
+    if not tensor.is_template:
+        fits = _inner_loops(tensor.loop, load, root) is not None
+        return None if fits else "its reader does not run over the reduced axes"
+    if root.inner:
+        return "its reader is a reduction"
+    once = storage_order(load.index, tensor.shape, root.axes) is not None
+    return None if once else "it is not read once through"
+
+
+def _why_unprofitable(tensor: Tensor, readers: list[_Site], profit: Profit) -> str | None:
+    root, load, _, _ = readers[0]
+    fills_rows = root.inner and set(root.inner) <= set(root.axes)
+    if fills_rows and is_long(root.inner) and tensor.body and has_window(tensor.body):
+        return REPEATED_WINDOW
+    return profit.why_not(
+        tensor,
+        readers=len(readers),
+        by_tile=any(site.by_tile for site in readers),
+        by_tap=any(site.by_tap for site in readers),
+        # Within a row, a value that is the same throughout is computed once anyway.
+        broadcast=not root.inner
+        and product(extents(root.axes)) != product(tensor.shape)
+        and not set(root.axes) <= load.free,
+    )
+
+
+def _inline(tensor: Tensor, site: _Site) -> Scalar:
+    root, load, body = site.root, site.load, tensor.body
+    assert body is not None
+    if tensor.is_template:
+        root.template = tensor
+        root.order = storage_order(load.index, tensor.shape, root.axes) or ()
+    else:
+        bindings = dict(zip(tensor.axes, load.index))
+        if isinstance(body, Loop):
+            root.inner = _inner_loops(body, load, root) or ()
+            bindings |= spread_over(body.over, flatten(indices(root.inner), extents(root.inner)))
+        body = rewrite(body, bindings, where=load.where)
+    root.inlined[load] = body
+    root.fused.append(tensor)
+    return body
+
+
+def _inner_loops(reduction: Loop, load: Load, root: _Root) -> tuple[Var, ...] | None:
+    """The root's variables that the reduction can run over: all those that do not index it."""
+    used = loop_vars(*load.index)
+    inner = tuple(var for var in (*root.axes, *root.inner) if var not in used)
+    inner = tuple(dict.fromkeys(inner)) or (() if root.inner else reduction.over)
+    if root.inner and inner != root.inner:
+        return None
+    return inner if product(extents(inner)) == product(extents(reduction.over)) else None
+
+
+def _group(root: _Root) -> Group:
+    store, template = root.store.replacing(root.inlined), root.template
+    if store.scatter:
+        picks = rewrite(Load(store.value.dtype, -1, store.index), {}, parts=root.inlined)
+        store = store._replace(index=tuple(picks.dims))
+    fused = (*reversed(root.fused), root.tensor)
+    notes = (f"t{root.tensor.id} is stored because {root.reason}",)
+    if template is None or template.loop is None:
+        outer = tuple(var for var in root.axes if var not in root.inner)
+        kind = "reduction" if root.inner else "pointwise"
+        return Group(kind, outer, root.inner, (store,), fused, notes)
+    if template is not root.tensor:
+        store = store.at(spread_over(root.order, flatten(indices(template.axes), template.shape)))
+    return Group(TEMPLATES[template.loop.kind], template.axes, (), (store,), fused, notes)

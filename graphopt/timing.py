@@ -1,0 +1,134 @@
+"""Times a model on each backend that is present, and accounts for its kernels."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from graphopt import progress
+from graphopt.accuracy.reference import Reference
+from graphopt.errors import UnsupportedError
+from graphopt.lowering.plan import Launch, Plan, Task
+from graphopt.lowering.planner import planner_for
+from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
+from graphopt.parsers.source import Source
+from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
+from graphopt.runtime.fallback import WholeModelRunner
+from graphopt.runtime.feeds import Signature
+from graphopt.runtime.gpu import GpuLauncher, has_gpu
+from graphopt.runtime.program import make_executor, make_program
+from graphopt.runtime.sizes import Sizes
+from graphopt.runtime.tensors import to_torch
+
+if TYPE_CHECKING:
+    from graphopt.runtime.launcher import Work
+
+_WARM_UP_RUNS = 3
+"""The first compiles, the second records a graph, and the third replays it."""
+
+_FEWEST_RUNS = 5
+
+
+@dataclass
+class KernelFigures:
+    """Summed over a kernel's launches in one run."""
+
+    launches: int = 0
+    seconds: float = 0
+    bytes: int = 0
+    roofline_seconds: float = 0
+
+    @property
+    def roofline_share(self) -> float:
+        return self.seconds and self.roofline_seconds / self.seconds
+
+
+@dataclass
+class Timings:
+    shapes: dict[str, list[int]]
+    arch: str
+    measured: bool
+    """Whether the kernels' times come from a GPU, and not from the cost model."""
+    backends: dict[str, float] = field(default_factory=dict)
+    """The median seconds of a run. These are always measured."""
+    kernels: dict[str, KernelFigures] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def count(self, launch: Launch, sizes: Sizes, gpu: Gpu, seconds: float | None = None) -> None:
+        profile = launch.profile.at(sizes)
+        figures = self.kernels.setdefault(launch.kernel.name, KernelFigures())
+        figures.launches += 1
+        figures.seconds += launch_seconds(profile, launch.tiles, gpu) if seconds is None else seconds
+        figures.bytes += profile.traffic
+        figures.roofline_seconds += least_seconds(profile, gpu)
+
+
+def bench(
+    source: Source, feed: Mapping[str, Any] | None, gpu: Gpu | None, seconds: float
+) -> Timings:
+    """With `gpu`, the kernels are modelled for it, even where another is present."""
+    if feed is None:
+        feed = Reference(source.load(), source.binary_file).cases()[0][0]
+    feed = Signature(source.load()).numpy_feed(feed)
+    shapes = {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
+    timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, gpu is None and has_gpu())
+    runners: dict[str, Callable[[], Callable[[Mapping[str, Any]], object]]] = {
+        "onnxruntime, original": lambda: WholeModelRunner(source.load()).run,
+        "onnxruntime": lambda: make_program(source.load(), "onnxruntime", fallback=True).run,
+    }
+    for name, make in runners.items():
+        progress.report(f"timing {name}")
+        try:
+            timings.backends[name] = median_seconds(make(), feed, seconds)
+        except UnsupportedError as error:
+            timings.notes.append(f"{name} is left out: {error}")
+    if timings.measured:
+        _measure(timings, source, feed, seconds)
+    else:
+        plan = planner_for(source.load(), fallback=True).plan(gpu or DEFAULT_GPU)
+        for launch, sizes in launches_for(plan, feed):
+            timings.count(launch, sizes, plan.gpu)
+        if not all(isinstance(step, Task) for step in plan.steps):
+            timings.notes.append("fallbacks, If, Loop and sizes that depend on data are not modelled")
+    return timings
+
+
+def median_seconds(run: Callable[[Any], object], feed: Any, seconds: float) -> float:
+    for _ in range(_WARM_UP_RUNS):
+        run(feed)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
+        run(feed)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, Sizes]]:
+    """Those that the feed's shapes alone determine."""
+    sizes, inputs = Sizes(plan.guards), plan.inputs
+    sizes.learn(inputs, {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()})
+    for task in (step for step in plan.steps if isinstance(step, Task)):
+        whole = task.general.profile
+        if sizes.knows(whole.traffic, *whole.extents, *task.small):
+            yield from ((x, sizes) for x in task.pick(sizes) if sizes(x.programs))
+
+
+def _measure(timings: Timings, source: Source, feed: Mapping[str, Any], seconds: float) -> None:
+    executor = make_executor(source.load(), fallback=True)
+    launcher = executor.launcher
+    assert isinstance(launcher, GpuLauncher)
+    resident = {name: to_torch(value, launcher.device) for name, value in feed.items()}
+
+    def run(given: Mapping[str, Any]) -> None:
+        executor.run(given)
+        launcher.wait()
+
+    def watch(launch: Launch, sizes: Sizes, work: Work) -> None:
+        timings.count(launch, sizes, launcher.gpu, launcher.seconds(work))
+
+    timings.arch, timings.backends["triton"] = launcher.name, median_seconds(run, resident, seconds)
+    executor.run(resident, watch)
