@@ -61,7 +61,9 @@ class Timings:
         profile = launch.profile.at(sizes)
         figures = self.kernels.setdefault(launch.kernel.name, KernelFigures())
         figures.launches += 1
-        figures.seconds += launch_seconds(profile, launch.tiles, gpu) if seconds is None else seconds
+        figures.seconds += (
+            launch_seconds(profile, launch.tiles, gpu) if seconds is None else seconds
+        )
         figures.bytes += profile.traffic
         figures.roofline_seconds += least_seconds(profile, gpu)
 
@@ -92,7 +94,9 @@ def bench(
         for launch, sizes in launches_for(plan, feed):
             timings.count(launch, sizes, plan.gpu)
         if not all(isinstance(step, Task) for step in plan.steps):
-            timings.notes.append("fallbacks, If, Loop and sizes that depend on data are not modelled")
+            timings.notes.append(
+                "fallbacks, If, Loop and sizes that depend on data are not modelled"
+            )
     return timings
 
 

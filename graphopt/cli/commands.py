@@ -138,7 +138,9 @@ def bench(arguments: Namespace) -> Report:
     blocks = [
         f"Inputs: {inputs}",
         table([("Backend", "ms, measured"), *backends]),
-        table([(f"Kernel on {timings.arch}", "Launches", f"us, {how}", "Bytes", "Roofline"), *rows]),
+        table(
+            [(f"Kernel on {timings.arch}", "Launches", f"us, {how}", "Bytes", "Roofline"), *rows]
+        ),
         *(f"Note: {note}." for note in timings.notes),
     ]
     return Report("\n\n".join(blocks), asdict(timings))

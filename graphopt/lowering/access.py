@@ -16,13 +16,18 @@ TYPICAL_SIZE = 48
 
 
 @lru_cache(maxsize=1 << 14)
-def typical(dim: Dim, size: int = TYPICAL_SIZE, moved: Var | None = None) -> int:
-    """The value with every dynamic size at `size`, `moved` at 1 and other variables at 0."""
+def typical(
+    dim: Dim,
+    size: int = TYPICAL_SIZE,
+    moved: Var | None = None,
+    given: frozenset[tuple[Atom, int]] = frozenset(),
+) -> int:
+    """The value with dynamic sizes as `given` or at `size`, `moved` at 1 and other variables at 0."""
 
     def value(atom: Atom) -> int:
         if isinstance(atom, Indirect):  # Data decides, so the next index is taken to lie far away.
             return 2 * (moved in atom.symbols)
-        return int(atom == moved) if isinstance(atom, Var) else size
+        return int(atom == moved) if isinstance(atom, Var) else dict(given).get(atom, size)
 
     try:
         result = map_symbols(dim, value)

@@ -67,7 +67,11 @@ class Context:
     def define(
         self, axes: Sequence[Var], body: Scalar, scatter: Scatter | None = None, reach: Dim = 0
     ) -> Tensor:
-        number, origin, shape = self._first_id + len(self.tensors), describe(self.node), extents(axes)
+        number, origin, shape = (
+            self._first_id + len(self.tensors),
+            describe(self.node),
+            extents(axes),
+        )
         tensor = Tensor(number, body.dtype, shape, origin, tuple(axes), body, scatter, reach)
         self.tensors.append(tensor)
         return tensor
@@ -83,7 +87,9 @@ class Context:
         body = element(indices([over.get(axis, var) for axis, var in enumerate(kept)]))
         if over:
             return self.define(kept, Loop(body.dtype, kind, tuple(over.values()), (body,)))
-        return self.define(kept, apply("sub", body.dtype, body, body) if kind == "deviation" else body)
+        return self.define(
+            kept, apply("sub", body.dtype, body, body) if kind == "deviation" else body
+        )
 
     def scalar(self, x: Tensor) -> Scalar:
         """The one element of `x`."""

@@ -131,7 +131,9 @@ class LoweredGraph:
         for value in node.outputs:
             self._require_kernel_type(value)
         is_loop = node.op_type == "Loop"
-        graphs = subgraphs(node) if is_loop else [attr(node, f"{x}_branch") for x in ("then", "else")]
+        graphs = (
+            subgraphs(node) if is_loop else [attr(node, f"{x}_branch") for x in ("then", "else")]
+        )
         if is_loop:
             _type_counters(self.facts, graphs[0])
         bodies = [self._body(graph) for graph in graphs]

@@ -32,7 +32,9 @@ def loop_listing(planner: Planner) -> str:
         lines += [*(f"  {line}" for line in _statements(nest, name)), ""]
     for node, bodies in planner.bodies.items():
         for body in bodies:
-            lines.append(f"a body of the {node.step.op} that makes {list(map(name, node.step.writes))}")
+            lines.append(
+                f"a body of the {node.step.op} that makes {list(map(name, node.step.writes))}"
+            )
             lines += [*(f"  {line}".rstrip() for line in loop_listing(body).splitlines()), ""]
     return "\n".join(lines)
 

@@ -148,7 +148,10 @@ class Control:
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return (*(buffer for buffer in self.operands if buffer is not None), *self.captured.values())
+        return (
+            *(buffer for buffer in self.operands if buffer is not None),
+            *self.captured.values(),
+        )
 
 
 Step = Task | Fallback | Control

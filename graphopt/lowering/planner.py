@@ -97,7 +97,9 @@ class Planner:
             shape = tensor.in_memory(tensor.shape)
             if tensor.id in graph.given:
                 given = graph.given[tensor.id]
-                buffers[tensor.id] = replace(given, shape=given.shape and shape, layout=tensor.layout)
+                buffers[tensor.id] = replace(
+                    given, shape=given.shape and shape, layout=tensor.layout
+                )
                 continue
             shape = (maker.workspaces[tensor.id],) if tensor.id in maker.workspaces else shape
             # The arena is laid out before the first step, and reused after the last.

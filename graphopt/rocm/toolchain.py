@@ -113,7 +113,10 @@ def resources_of(compiled: Any) -> Resources:
         usage = _cubin_usage(compiled.asm["cubin"])
         registers, spilled = _figure("REG", usage), _figure("STACK", usage) // 4
     else:
-        registers, spilled = _figure(".vgpr_count", assembly), _figure(".vgpr_spill_count", assembly)
+        registers, spilled = (
+            _figure(".vgpr_count", assembly),
+            _figure(".vgpr_spill_count", assembly),
+        )
     return Resources(
         vgprs=registers,
         spilled_vgprs=spilled,

@@ -23,7 +23,14 @@ from graphopt.lowering.planner import planner_for
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.rocm.gpus import gpu_named
-from graphopt.rocm.toolchain import assembly_of, code_object, compile_kernel, fits, require_triton, resources_of
+from graphopt.rocm.toolchain import (
+    assembly_of,
+    code_object,
+    compile_kernel,
+    fits,
+    require_triton,
+    resources_of,
+)
 from graphopt.runtime.bundle import write_bundle
 from graphopt.runtime.program import announce_fallbacks
 from graphopt.version import __version__

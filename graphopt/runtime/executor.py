@@ -65,7 +65,9 @@ class Executor:
         self, feed: Mapping[str, Any], outer: Mapping[Atom, int], watch: Watch | None
     ) -> dict[str, Any]:
         plan, values = self.plan, dict(self._stored)
-        values |= {n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed}
+        values |= {
+            n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed
+        }
         if watch or self._fallbacks or self._bodies:
             self._run_steps(values, self._begin(values, outer), watch)
             return self._outputs(values)
@@ -131,7 +133,9 @@ class Executor:
         fixed = recording.fixed | recording.staged
         values |= fixed
         steps: list[Task | Work] = []
-        for is_fixed, run in groupby(tasks, lambda task: fixed.keys() >= {*task.reads, *task.writes}):
+        for is_fixed, run in groupby(
+            tasks, lambda task: fixed.keys() >= {*task.reads, *task.writes}
+        ):
             if is_fixed:
                 works = [work for task in run for _, work in self._bind(task, fixed, sizes)]
                 _do_all(works)
@@ -151,7 +155,9 @@ class Executor:
         for launch, work in self._bind(task, values, sizes):
             watch(launch, sizes, work) if watch else work()
 
-    def _bind(self, task: Task, values: Mapping[int, Any], sizes: Sizes) -> list[tuple[Launch, Work]]:
+    def _bind(
+        self, task: Task, values: Mapping[int, Any], sizes: Sizes
+    ) -> list[tuple[Launch, Work]]:
         aligned = all(values[number].data_ptr() % ALIGNMENT == 0 for number in task.reads)
         bound: list[tuple[Launch, Work]] = []
         for launch in task.pick(sizes, aligned=aligned):

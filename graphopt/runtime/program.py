@@ -16,9 +16,9 @@ from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.toolchain import Kernel, fits, require_triton
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import Signature
+from graphopt.runtime.gpu import GpuLauncher, has_gpu
 from graphopt.runtime.launcher import Launcher
 from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
-from graphopt.runtime.gpu import GpuLauncher, has_gpu
 
 if TYPE_CHECKING:
     from graphopt.lowering.plan import Plan
@@ -74,7 +74,9 @@ def make_executor(model: ir.Model, *, fallback: bool) -> Executor:
 
     planner, launcher = planner_for(model, fallback=fallback), _launcher()
     # The interpreter compiles nothing, so there the tiling goes by its estimate of what fits.
-    return Executor(planner.plan(launcher.gpu, _fits_when_promised if has_gpu() else None), launcher)
+    return Executor(
+        planner.plan(launcher.gpu, _fits_when_promised if has_gpu() else None), launcher
+    )
 
 
 def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:

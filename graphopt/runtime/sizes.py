@@ -33,7 +33,9 @@ class Sizes:
 
     def learn(self, buffers: Mapping[int, Buffer], values: Mapping[int, Any]) -> None:
         """Take in the shapes of `values`, and check each guard whose symbols are now known."""
-        shaped = [(buffers[n], value) for n, value in values.items() if buffers[n].shape is not None]
+        shaped = [
+            (buffers[n], value) for n, value in values.items() if buffers[n].shape is not None
+        ]
         for buffer, value in shaped:
             for size, actual in zip(buffer.shape or (), value.shape):
                 if isinstance(atom := atom_of(size), Symbol):

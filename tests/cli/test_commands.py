@@ -85,7 +85,16 @@ def test_run_writes_every_output(tmp_path, graphopt_cli, backend):
     assert_same(
         [np.load(tmp_path / "out.npz")["classes"]], run(onnx.load(model), dict(np.load(feed)))
     )
-    assert backend == "auto" or "1 'Conv' node runs in ONNX Runtime" in result.err
+    assert "ONNX Runtime" not in result.err
+
+
+def test_bench_labels_what_it_models(graphopt_cli):
+    arguments = "bench", MODELS / "encoder.onnx", "--arch", "gfx950", "--seconds", "0"
+    assert "us, modelled" in graphopt_cli(*arguments).out
+    report = json.loads(graphopt_cli(*arguments, "--json").out)
+    assert (report["arch"], report["measured"]) == ("gfx950", False)
+    assert report["backends"].keys() == {"onnxruntime, original", "onnxruntime"}
+    assert sum(kernel["launches"] for kernel in report["kernels"].values()) == 8
 
 
 def test_the_rule_reference_is_up_to_date(graphopt_cli):

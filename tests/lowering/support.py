@@ -6,8 +6,8 @@ from graphopt.rocm.gpus import DEFAULT_GPU
 from tests.support import assert_same, make_feed, run
 
 
-def plan_of(model, gpu=DEFAULT_GPU):
-    return planner_for(read_proto(model), fallback=True).plan(gpu)
+def plan_of(model, gpu=DEFAULT_GPU, fits=None):
+    return planner_for(read_proto(model), fallback=True).plan(gpu, fits)
 
 
 def kinds(model):
@@ -15,17 +15,17 @@ def kinds(model):
     return " ".join(task.general.kernel.name.partition("_")[0] for task in plan_of(model).tasks)
 
 
-def launches_of(model, gpu=DEFAULT_GPU):
+def launches_of(model, gpu=DEFAULT_GPU, fits=None):
     """At ordinary sizes."""
-    return [launch for task in plan_of(model, gpu).tasks for launch in task.pick(typical)]
+    return [launch for task in plan_of(model, gpu, fits).tasks for launch in task.pick(typical)]
 
 
-def assert_kernels_agree(model, *sizes, fallback=False, special=False):
+def assert_kernels_agree(model, *sizes, fallback=False, special=False, reference=False):
     """One Program gives ONNX Runtime's results at each of `sizes`."""
     program = graphopt.compile(model, backend="triton", fallback=fallback)
     for seed, chosen in enumerate(sizes or [(3, 5, 2), (1,), (70, 2)]):
         feed = make_feed(model, chosen, seed, special)
         results = program.run(feed)
         assert list(results) == [output.name for output in model.graph.output]
-        assert_same(list(results.values()), run(model, feed))
+        assert_same(list(results.values()), run(model, feed, reference))
     return program

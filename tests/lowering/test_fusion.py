@@ -8,6 +8,7 @@ import graphopt
 from graphopt.ir.dims import symbol
 from graphopt.ir.polynomial import evaluate, symbols_of
 from graphopt.lowering.indexing import Var, flatten, unflatten
+from tests.lowering.random_networks import NetworkGenerator, check_network
 from tests.lowering.support import assert_kernels_agree, kinds, plan_of
 from tests.support import MODELS, assert_same, parse, run
 
@@ -16,7 +17,7 @@ WEIGHTS = {"w": (8, 8), "u": (8, 8), "c": (8,)}
 
 def model(body, outputs="y"):
     return parse(
-        f"(float[N, M, 8] x) => ({outputs}) <int64[1] last = {{-1}}, int64[1] first = {{0}}> {{ {body} }}",
+        f"(float[N, M, 8] x) => ({outputs}) <int64[1] last = {{-1}}, int64[1] first = {{0}}, int64 one = {{1}}, int64[1] k = {{3}}> {{ {body} }}",
         **WEIGHTS,
     )
 
@@ -41,13 +42,47 @@ def model(body, outputs="y"):
         ("p = MatMul(x, w) r = Relu(p) y = MatMul(r, u)", "y", "gemm gemm"),
         ("p = MatMul(x, w) y = Softmax(p)", "y", "gemm reduction"),
         ("p = MatMul(x, w) y = Slice(p, first, last, last)", "y", "gemm pointwise"),
-        ("p = MatMul(x, w) y = Tanh(p)", "p, y", "gemm pointwise"),
+        ("p = MatMul(x, w) y = Tanh(p)", "p, y", "gemm"),
+        ("p = MatMul(x, w) q = MatMul(x, u) s = Sigmoid(p) y = Mul(s, q)", "y", "gemm"),
+        ("a = Exp(x) y = Sin(x)", "a, y", "pointwise"),
+        ("a = ReduceMax(x, last) y = ReduceSum(x, last)", "a, y", "reduction"),
+        ("a = Erf(x) y = Softmax(a)", "a, y", "reduction"),
+        ("a = Erf(x) y = Softmax<axis = 1>(a)", "a, y", "reduction"),
+        ("a = Erf(x) s = Slice(a, first, last, last) y = Neg(s)", "a, y", "pointwise pointwise"),
+        ("a = Exp(x) s = CumSum(a, one) y = Log(s)", "y", "scan"),
+        ("a = Exp(x) y, i = TopK(a, k)", "y, i", "select"),
         ("e = Erf(x) t = Tanh(e) y = MatMul(t, w)", "y", "pointwise gemm"),
     ],
 )
 def test_what_shares_a_kernel(body, outputs, launches):
     assert kinds(model(body, outputs)) == launches
     assert_kernels_agree(model(body, outputs), (3, 5), (1, 70))
+
+
+def test_a_residual_block_is_its_convolutions_alone_and_runs_in_nhwc():
+    block = parse(
+        """(float[N, 16, H, W] x) => (y) { a = Conv(x, w, c) r = Relu(a) b = Conv<pads = [1, 1, 1, 1]>(r, u, c)
+        s = Add(b, r) p = MaxPool<kernel_shape = [2, 2]>(s) y = Conv(p, w) }""",
+        w=(16, 16, 1, 1),
+        u=(16, 16, 3, 3),
+        c=(16,),
+    )
+    assert kinds(block) == "conv conv pointwise conv"
+    buffers = plan_of(block).buffers.values()
+    assert [x.shape[-1] for x in buffers if x.storage == "arena" and len(x.shape) == 4] == [16] * 3
+    assert [x.shape for x in buffers if x.name == "u"] == [(16, 3, 3, 16)]
+    assert_kernels_agree(block, (2, 5, 6))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_kernel_reads_what_it_writes(seed):
+    for task in plan_of(NetworkGenerator(seed).generate()).tasks:
+        assert all(set(launch.reads).isdisjoint(launch.writes) for launch in task.launches)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_random_networks_under_any_tiling(seed):
+    check_network(seed)
 
 
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():

@@ -1,44 +1,19 @@
+import runpy
+
 import numpy as np
 import pytest
 
 import graphopt
-from graphopt.lowering.ops import LOWERINGS
 from tests.lowering.support import assert_kernels_agree
 from tests.random_graphs import check_kernels
 from tests.support import MAX, ROOT, assert_same, parse
 
-UNARY = [
-    "Abs",
-    "Ceil",
-    "Cos",
-    "Elu",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-    "IsInf",
-    "IsNaN",
-    "LeakyRelu",
-    "Log",
-    "Mish",
-    "Neg",
-    "Reciprocal",
-    "Relu",
-    "Round",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Softplus",
-    "Softsign",
-    "Sqrt",
-    "Swish",
-    "Tanh",
-]
+UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN
+    LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh
+    ThresholdedRelu""".split()  # noqa: SIM905
 CONSTANTS = f"""int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] back = {{-1}}, int64[1] low = {{-{MAX}}},
     int64[2] pair = {{0, 2}}, int64[3] thrice = {{2, 1, 3}}, int64[6] pads = {{0, 1, -1, 2, 0, 3}}, float half = {{0.5}},
-    float three = {{3}}, int64[2, 2] picks = {{0, -1, 3, 1}}, int64 start = {{2}}, int64 step = {{3}}"""
+    float three = {{3}}, int64[2, 2] picks = {{0, -1, 3, 1}}, int64 start = {{2}}, int64 step = {{3}}, int64[6] rim = {{0, 1, 2, 1, 0, 3}}"""
 
 
 def model(body, inputs="float[N, M, 4] x", outputs="y", opset=24, **weights):
@@ -110,6 +85,30 @@ def test_a_dynamic_size_may_turn_out_to_broadcast():
         "t = Transpose<perm = [0, 2, 1]>(x) y = GroupNormalization<num_groups = 2>(t, w, w)",
         "t = Transpose<perm = [0, 2, 1]>(x) y = InstanceNormalization<epsilon = 0.1>(t, w, w)",
         "t = Transpose<perm = [0, 2, 1]>(x) y = BatchNormalization(t, w, w, w, var)",
+        "y = Pow(x, x)",
+        "i = Cast<to = 7>(x) j = Abs(i) k = Add(i, two) y = Pow(k, j)",
+        "i = Cast<to = 6>(x) y = BitwiseNot(i)",
+        'i = Abs(x) j = Cast<to = 12>(i) y = BitShift<direction = "LEFT">(j, j)',
+        'y = Pad<mode = "edge">(x, rim)',
+        'y = Pad<mode = "wrap">(x, rim)',
+        "m = ReduceMax<keepdims = 0>(x) y = Pad(x, pads, m)",
+        "y = ReduceProd(x, two)",
+        "y = ReduceLogSumExp(x, one)",
+        "y = ArgMax<axis = 1>(x)",
+        "r = Round(x) y = ArgMin<axis = 2, select_last_index = 1, keepdims = 0>(r)",
+        "y = Hardmax<axis = 1>(x)",
+        "y = CumSum<exclusive = 1, reverse = 1>(x, start)",
+        "r = Round(x) v, y = TopK<largest = 0>(r, two)",
+        "y, i = TopK<axis = 1>(x, one)",
+        "y = LpNormalization<p = 1>(x)",
+        "n, m, d = LayerNormalization(x, w) t = Mul(n, d) y = Add(t, m)",
+        "y = MeanVarianceNormalization<axes = [2]>(x)",
+        "u = Unsqueeze(x, one) y = LRN<size = 3, alpha = 0.5>(u)",
+        'u = Unsqueeze(x, one) t = Transpose<perm = [0, 3, 1, 2]>(u) y = DepthToSpace<blocksize = 2, mode = "CRD">(t)',
+        "f = Flatten(x) y = EyeLike<k = 1>(f)",
+        "i = Cast<to = 7>(x) y = OneHot<axis = 1>(i, step, pair)",
+        'i = Less(x, half) j = Cast<to = 7>(i) y = ScatterElements<axis = 2, reduction = "add">(x, j, x)',
+        "t = Transpose(x) p = Unsqueeze(pair, one) g = Gather(t, pair) n = Neg(g) y = ScatterND(t, p, n)",
         "y = MatMul(x, w)",
         "y = MatMul(x, matrix)",
         "t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, t)",
@@ -144,6 +143,44 @@ def test_rows_of_any_length_are_normalised(length):
         )
 
 
+@pytest.mark.parametrize("op", ["Asinh", "Atan", "Atanh", "Expm1", "Log1p", "Sinh", "Tanh"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "error"), [("float", np.float32, 1e-6), ("double", np.float64, 1e-14)]
+)
+def test_composed_functions_keep_their_relative_precision(op, kind, dtype, error):
+    sizes = np.array([*np.logspace(-30, 30, 200), 1, 89, np.inf], dtype)
+    x = np.concatenate([sizes, -sizes])
+    program = graphopt.compile(
+        model(f"y = {op}(x)", f"{kind}[N] x", opset=29), backend="triton", fallback=False
+    )
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, op.lower().replace("a", "arc", op[0] == "A"))(
+            x.astype(np.float64)
+        ).astype(dtype)
+    np.testing.assert_allclose(program.run({"x": x})["y"], wanted, rtol=error)
+
+
+def test_a_large_mean_costs_a_long_row_no_precision():
+    x = np.random.default_rng(0).normal(1000, 1, (2, 40_000)).astype(np.float32)
+    program = graphopt.compile(
+        model("y = LayerNormalization(x, half)", "float[N, M] x"), backend="triton"
+    )
+    wide = x.astype(np.float64)
+    wanted = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True) / 2
+    np.testing.assert_allclose(program.run({"x": x})["y"], wanted, atol=2e-4)
+
+
+def test_long_rows_are_scanned_and_searched_across_tiles():
+    body = "a = CumSum(x, last) v, i = TopK(x, two) y = ArgMax<axis = 1>(x)"
+    assert_kernels_agree(model(body, "float[N, M] x", "a, v, i, y", last=np.int64(1)), (2, 20_000))
+
+
+def test_a_concat_may_have_any_number_of_operands():
+    steps = " ".join(f"t{n + 1} = Add(t{n}, half)" for n in range(70))
+    joined = ", ".join(f"t{n}" for n in range(71))
+    assert_kernels_agree(model(f"t0 = Neg(x) {steps} y = Concat<axis = 1>({joined})"), (2, 3))
+
+
 def test_a_reduction_keeps_nan():
     program = graphopt.compile(model("y = ReduceMax(x, one)", "float[N, M] x"), backend="triton")
     assert_same(
@@ -167,32 +204,11 @@ def test_float16_products_accumulate_in_float32():
     assert_kernels_agree(model("y = MatMul(x, v)", "float16[N, 300] x, float16[300, 20] v"), (9,))
 
 
-ATTENTION = "float[B, 4, S, 24] q, float[B, 2, T, 24] k, float[B, 2, T, 8] v"
-
-
-@pytest.mark.parametrize(
-    ("body", "more"),
-    [
-        ("y = Attention(q, k, v)", ""),
-        ("y = Attention<is_causal = 1, scale = 0.5>(q, k, v)", ""),
-        ("y = Attention(q, k, v, m)", ", bool[B, 1, S, T] m"),
-        ("y = Attention(q, k, v, m)", ", float[S, T] m"),
-    ],
-)
-def test_the_attention_operator(body, more):
-    assert_kernels_agree(model(body, ATTENTION + more), (2, 3, 2), (1, 70, 130))
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_random_graphs(seed):
     check_kernels(seed)
 
 
-def test_the_manual_lists_every_operator_that_has_a_lowering():
-    section = (
-        (ROOT / "docs" / "compiler.md")
-        .read_text("utf-8")
-        .split("## Operators")[1]
-        .split("\n## ")[0]
-    )
-    assert LOWERINGS.keys() <= set(section.replace(",", " ").replace(".", " ").split())
+def test_the_operator_table_is_up_to_date():
+    script = runpy.run_path(ROOT / "docs" / "make_operators.py")
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run docs/make_operators.py"

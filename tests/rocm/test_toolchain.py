@@ -1,45 +1,99 @@
 """The interpreter accepts source that the compiler refuses, so each kind of kernel is built too."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
-from graphopt.rocm.gpus import DEFAULT_GPU, GPUS, Gpu
-from graphopt.rocm.toolchain import compile_kernel, resources_of
-from tests.lowering.support import plan_of
+from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
+from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits, resources_of
+from tests.lowering.random_networks import NetworkGenerator, any_tilings
+from tests.lowering.support import launches_of, plan_of
 from tests.random_graphs import Generator
 from tests.support import parse
 
 LAYER = parse(
-    """(float16[B, 2, S, 32] q, bool[S, S] mask) => (y, top) <int64[1] last = {-1}> {
-        a = Attention(q, q, q, mask) t = Transpose<perm = [0, 1, 3, 2]>(q) p = MatMul(a, t) e = Tanh(p)
-        top = ReduceMax(e, last) s = Softmax(e) y = Concat<axis = 2>(s, e) }""",
+    """(float16[B, 32, S, 32] q, bool[S, S] mask, float16[32, 32, 3, 3] w) => (y, top, sums) <int64[1] k = {2}, int64 last = {-1}> {
+        c = Conv<pads = [1, 1, 1, 1]>(q, w) a = Attention(c, q, q, mask) t = Transpose<perm = [0, 1, 3, 2]>(q)
+        p = MatMul(a, t) e = Tanh(p) top, i = TopK(e, k) sums = CumSum(q, last) s = Softmax(e) y = Concat<axis = 2>(s, e) }""",
     24,
 )
 
 
+def assembly(text, arch="gfx942", **weights):
+    launch = launches_of(parse(text, 24, **weights), GPUS[arch])[0]
+    return assembly_of(compile_kernel(launch.kernel, GPUS[arch]))
+
+
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_each_kind_of_kernel_fits_each_gpu(gpu):
-    kernels = [launch.fast for launch in plan_of(LAYER, gpu).launches]
-    assert {kernel.name.partition("_")[0] for kernel in kernels} == {
-        "attention",
-        "gemm",
-        "reduction",
+    kernels = [launch.kernel for launch in launches_of(LAYER, gpu, fits)]
+    products = ("attention", "conv", "gemm")
+    assert {k.name.partition("_")[0] for k in kernels} == {
+        *products,
         "pointwise",
+        "reduction",
+        "scan",
+        "select",
     }
     for kernel in kernels:
         resources = resources_of(compile_kernel(kernel, gpu))
         assert resources.spilled_vgprs == 0
         assert resources.lds_bytes <= gpu.lds_bytes
-        assert resources.matrix_instructions == kernel.name.startswith(("gemm", "attention"))
+        assert resources.matrix_instructions == (
+            kernel.name.startswith(products) and "finish" not in kernel.name
+        )
 
 
-def test_kernels_build_for_an_nvidia_gpu_too():
-    gpu = Gpu("sm90", 32, 132, 48 << 10, "cuda")
-    assert all(
-        compile_kernel(launch.fast, gpu).asm["cubin"] for launch in plan_of(LAYER, gpu).launches
+@pytest.mark.parametrize("kind", ["float", "float16", "bfloat16", "int8", "int64"])
+@pytest.mark.parametrize("shape", ["N, 768", "N", "1000001"])
+def test_a_stream_is_read_and_written_128_bits_at_a_time_past_the_cache(kind, shape):
+    text = assembly(f"({kind}[{shape}] x) => (y) {{ y = Neg(x) }}")
+    assert re.search(r"buffer_load_dwordx4 .* nt", text)
+    assert re.search(r"buffer_store_dwordx4 .* nt", text)
+
+
+def test_what_will_be_read_again_stays_in_the_cache():
+    text = assembly(
+        "(float[N, 64] x, float[64] b) => (e, y) { e = Add(x, b) y = MatMul(e, w) }", w=(64, 64)
     )
+    loads = re.findall(r"buffer_load_dwordx4 .*", text)
+    assert {" nt" in load for load in loads} == {True, False}
+    assert not re.search(r"buffer_store.* nt", text)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_both_variants_of_random_kernels_compile(seed):
-    for kernel in plan_of(Generator(seed).generate()).kernels.values():
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950", "gfx1100", "gfx1201"])
+def test_a_transpose_is_wide_on_both_sides(arch):
+    text = assembly("(float[1024, 2048] x) => (y) { y = Transpose(x) }", arch)
+    assert re.search(r"_load_(dwordx4|b128)", text)
+    assert re.search(r"_store_(dwordx4|b128)", text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "op", "arch", "instruction"),
+    [
+        ("float", "MatMul", "gfx942", r"v_mfma_f32_\w+_f32"),
+        ("bfloat16", "MatMul", "gfx950", r"v_mfma_f32_\w+_bf16"),
+        ("uint8", "MatMulInteger", "gfx942", r"v_mfma_i32_\w+_i8"),
+        ("bfloat16", "MatMul", "gfx1100", r"v_wmma_f32_\w+_bf16"),
+        ("int8", "MatMulInteger", "gfx1201", r"v_wmma_i32_\w+_iu8"),
+    ],
+)
+def test_each_type_gets_its_matrix_instruction(kind, op, arch, instruction):
+    text = assembly(f"({kind}[M, 256] a, {kind}[256, 256] b) => (y) {{ y = {op}(a, b) }}", arch)
+    assert re.search(instruction, text)
+
+
+def test_too_much_lds_does_not_fit():
+    kernel = launches_of(parse("(float[512, 512] a) => (y) { y = MatMul(a, a) }"))[0].kernel
+    assert fits(kernel, DEFAULT_GPU)
+    assert not fits(kernel, replace(DEFAULT_GPU, lds_bytes=1024))
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("generator", [Generator, NetworkGenerator])
+def test_every_variant_of_random_kernels_compiles(generator, seed):
+    with any_tilings(seed):
+        plan = plan_of(generator(seed).generate())
+    for kernel in plan.kernels.values():
         assert compile_kernel(kernel, DEFAULT_GPU).asm["hsaco"].startswith(b"\x7fELF")

@@ -48,7 +48,8 @@ def test_every_kernel_is_an_hsaco_with_no_spill_wide_loads_and_mfma_where_it_mul
 def test_the_dump_says_what_was_fused_and_why_it_is_stored(built):
     listing = (built / "dump" / "loops.txt").read_text()
     assert "# Gelu node producing" in listing
-    assert "# stored because a template would compute it again for each tile" in listing
+    assert "is stored because a template would compute it again for each tile" in listing
+    assert "because their loops differ" in listing
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "triton"])

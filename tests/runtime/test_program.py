@@ -1,16 +1,16 @@
-from types import SimpleNamespace
-
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import graphopt
+from graphopt.lowering import plan
 from graphopt.rocm.toolchain import Kernel
 from graphopt.runtime import executor
-from graphopt.runtime.gpu import describe_device, has_gpu
+from graphopt.runtime.gpu import has_gpu
 from graphopt.runtime.interpreter import Interpreter
 from tests.lowering.support import assert_kernels_agree, plan_of
-from tests.support import assert_same, parse
+from tests.support import MODELS, assert_same, make_feed, parse, run
 
 ADD = parse("(float[N, 4] x, float[N, 4] v) => (y) { y = Add(x, v) }")
 ONES = np.ones((2, 4), np.float32)
@@ -22,7 +22,15 @@ def on_triton(text, **options):
 
 class Recorder(Interpreter):
     def __init__(self):
-        self.names = []
+        self.names, self.captures, self.replays = [], 0, 0
+
+    def capture(self, work):
+        def replay():
+            self.replays += 1
+            work()
+
+        self.captures += 1
+        return replay
 
     def launch(self, kernel, *arguments):
         self.names.append(kernel.name)
@@ -79,16 +87,57 @@ def test_a_broken_promise_selects_the_general_kernel(monkeypatch):
     recorder, aligned, shifted = Recorder(), torch.ones(2, 4), torch.ones(9)[1:].view(2, 4)
     run = executor.Executor(plan_of(ADD), recorder).run
     results = [run({"x": aligned, "v": aligned}), run({"x": aligned, "v": shifted})]
-    monkeypatch.setattr(executor, "SMALL_LIMIT", 32)
+    monkeypatch.setattr(plan, "SMALL_LIMIT", 32)
     results.append(run({"x": aligned, "v": aligned}))
     assert recorder.names == ["pointwise_0", "pointwise_0_general", "pointwise_0_general"]
     assert all(torch.equal(result["y"], 2 * aligned) for result in results)
 
 
 def test_a_tensor_that_is_sure_to_pass_2_gib_has_only_the_general_kernel():
-    (launch,) = plan_of(parse("(float[65536, 65536] x) => (y) { y = Neg(x) }")).launches
-    assert launch.fast is None
-    assert "tl.int64" in launch.general.source
+    (task,) = plan_of(parse("(float[65536, 65536] x) => (y) { y = Neg(x) }")).tasks
+    assert not task.schedules
+    assert "tl.int64" in task.general.kernel.source
+
+
+def test_an_index_past_32_bits_is_computed_in_64():
+    program = on_triton(
+        """(float[N] x) => (y) <int64[2] s = {70000, 1}, int64[1] flat = {-1}, int64[1] start = {-3}, int64[1] end = {9000000000000}> {
+        e = Expand(x, s) f = Reshape(e, flat) y = Slice(f, start, end) }"""
+    )
+    assert program.run({"x": np.arange(70001, dtype=np.float32)})["y"].tolist() == [
+        69998,
+        69999,
+        70000,
+    ]
+
+
+def test_repeated_shapes_are_replayed_with_each_feeds_own_values():
+    encoder, recorder = onnx.load(MODELS / "encoder.onnx"), Recorder()
+    replaying, results = executor.Executor(plan_of(encoder), recorder), []
+    for seed, sizes in enumerate([(2, 5)] * 4 + [(3, 40), (2, 5)]):
+        feed = {name: abs(value) % 2 for name, value in make_feed(encoder, sizes, seed).items()}
+        results.append((replaying.run(feed), run(encoder, feed)))
+    assert (recorder.captures, recorder.replays) == (1, 2)
+    for got, wanted in results:
+        assert_same([value.numpy() for value in got.values()], wanted)
+
+
+def test_torch_inputs_reach_the_kernel_without_a_copy(monkeypatch):
+    seen, x = [], torch.ones(2, 4)
+    monkeypatch.setattr(
+        Interpreter, "launch", lambda _, __, ___, tensors, ____: seen.extend(tensors)
+    )
+    y = executor.Executor(plan_of(ADD), Interpreter()).run({"x": x, "v": x})["y"]
+    assert [tensor.data_ptr() for tensor in seen] == [x.data_ptr(), x.data_ptr(), y.data_ptr()]
+
+
+def test_a_scatter_index_outside_its_tensor_is_clamped():
+    program = on_triton(
+        "(float[3] x, int64[2] i) => (y) { y = ScatterElements(x, i, w) }", w=np.float32([7, 8])
+    )
+    assert program.run({"x": np.zeros(3, np.float32), "i": np.int64([2**40, -9])})[
+        "y"
+    ].tolist() == [8, 0, 7]
 
 
 def test_an_index_outside_its_table_is_clamped():
@@ -118,12 +167,12 @@ def test_outputs_own_their_memory():
 
 
 def test_operators_with_no_lowering_share_a_partition_and_are_named(caplog):
-    model = parse("""(float[N, 4] x) => (y) { e = Exp(x) a = Atan(e) n = Neg(x) b = Atan(n) c = Sinh(b)
-        y = Add(a, c) }""")
-    assert assert_kernels_agree(model, (3,), fallback=True).fallbacks == {"Atan": 2, "Sinh": 1}
+    model = parse("""(float[N, 4] x) => (y) { e = Exp(x) a = Mod<fmod = 1>(e, x) n = Neg(x) b = Mod<fmod = 1>(n, e)
+        c = Mod<fmod = 1>(b, a) y = Add(a, c) }""")
+    assert assert_kernels_agree(model, (3,), fallback=True).fallbacks == {"Mod": 3}
     assert len(plan_of(model).fallbacks) == 1
-    assert "2 'Atan' nodes run in ONNX Runtime" in caplog.text
-    with pytest.raises(graphopt.UnsupportedError, match="Atan node producing 'a'"):
+    assert "3 'Mod' nodes run in ONNX Runtime" in caplog.text
+    with pytest.raises(graphopt.UnsupportedError, match="Mod node producing 'a'"):
         graphopt.compile(model, backend="triton", fallback=False)
 
 
@@ -131,11 +180,11 @@ def test_operators_with_no_lowering_share_a_partition_and_are_named(caplog):
     "body",
     [
         "r = Relu(x) z = NonZero(r) t = Transpose(z) g = GatherND(x, t) y = Softmax(g)",
-        "d = Cast<to = 11>(x) e = Sqrt(d) f = Cast<to = 1>(e) y = IsNaN(f)",
-        "s = SplitToSequence(x) a = Atan(x) n = Neg(a) t = SequenceInsert(s, n) y = ConcatFromSequence<axis = 0>(t)",
-        "a = com.microsoft.Gelu(x) b = Atan(x) n = Neg(b) y = Add(a, n)",
+        "d = Cast<to = 8>(x) f = Cast<to = 1>(d) y = IsNaN(f)",
+        "s = SplitToSequence(x) a = Mod<fmod = 1>(x, w) n = Neg(a) t = SequenceInsert(s, n) y = ConcatFromSequence<axis = 0>(t)",
+        "a = com.microsoft.Gelu(x) b = Mod<fmod = 1>(x, w) n = Neg(b) y = Add(a, n)",
         """e = Exp(x) t = ReduceMax<keepdims = 0>(x) c = Greater(t, w) y = If(c) <
-        then_branch = p () => (float[N, 4] r) { r = Add(e, w) }, else_branch = q () => (float[N, 4] r) { r = Neg(x) }>""",
+        then_branch = p () => (float[N, 4] r) { r = Mod<fmod = 1>(e, w) }, else_branch = q () => (float[N, 4] r) { r = Neg(x) }>""",
     ],
 )
 def test_what_kernels_cannot_hold_passes_through_fallbacks(body):
@@ -143,15 +192,3 @@ def test_what_kernels_cannot_hold_passes_through_fallbacks(body):
         f"(float[N, 4] x) => (y) {{ {body} }}", domains=', "com.microsoft": 1', w=np.float32(1.5)
     )
     assert assert_kernels_agree(model, (3,), (1,), (9,), fallback=True).fallbacks
-
-
-def test_a_device_is_described_from_its_properties():
-    rocm = describe_device(
-        SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=80),
-        is_rocm=True,
-    )
-    cuda = describe_device(
-        SimpleNamespace(major=9, minor=0, multi_processor_count=132), is_rocm=False
-    )
-    assert (rocm.arch, rocm.compute_units, rocm.wave_size) == ("gfx942", 80, 64)
-    assert (cuda.arch, cuda.backend, cuda.wave_size) == ("sm90", "cuda", 32)

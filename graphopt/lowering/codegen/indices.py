@@ -55,7 +55,9 @@ class IndexWriter(Source, ABC):
         self.line(f"{var.name} = {text}")
         self.define(var, Term(var.name, self.level, tile))
 
-    def bind_tile(self, var: Var, tile: Tile, which: object = None, *, inside: bool = False) -> None:
+    def bind_tile(
+        self, var: Var, tile: Tile, which: object = None, *, inside: bool = False
+    ) -> None:
         """Give `var` the values of tile number `which`. `inside` promises that all are in range."""
         size = math.prod(tile)
         lying = "" if len(tile) == 1 else "[:, None]" if tile[1] == 1 else "[None, :]"

@@ -60,7 +60,9 @@ def scan(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
     w.line(f"carry = {full((tiles.rows, 1), start, loop.dtype)}")
     with _across(w, column, tiles):
         terms = w.whole("terms", w.filled(loop.args[0], column, start), tile)
-        w.line(f"running = {combined(loop.kind, loop.dtype, 'carry', f'tl.{loop.kind}({terms}, 1)')}")
+        w.line(
+            f"running = {combined(loop.kind, loop.dtype, 'carry', f'tl.{loop.kind}({terms}, 1)')}"
+        )
         w.line(f"carry = {_last_column('running', tile)}[:, None]")
         w.define(loop, Term("running", w.level, tile))
         for store in nest.stores:

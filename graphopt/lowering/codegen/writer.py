@@ -70,7 +70,9 @@ class Writer(IndexWriter):
         if load := _zero_filled(scalar):
             return self._load(load)
         term, stored = self.value(scalar), storage_type(scalar.dtype)
-        return term if stored == register_type(scalar.dtype) else built(f"{term}.to({stored})", term)
+        return (
+            term if stored == register_type(scalar.dtype) else built(f"{term}.to({stored})", term)
+        )
 
     def filled(self, scalar: Scalar, var: Var, fill: float, *, narrow: bool = False) -> Term:
         """`scalar`, with `fill` where `var` is out of range."""
@@ -117,7 +119,9 @@ class Writer(IndexWriter):
         match scalar:
             case _ if load := _zero_filled(scalar):
                 raw = self._load(load)
-                widening = " != 0" if load.dtype == BOOL else f".to({kind})" * (load.dtype in HALVES)
+                widening = (
+                    " != 0" if load.dtype == BOOL else f".to({kind})" * (load.dtype in HALVES)
+                )
                 return built(f"{raw}{widening}", raw)
             case Const(dtype, number):
                 return Term(full((), number, dtype))

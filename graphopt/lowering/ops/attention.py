@@ -45,7 +45,9 @@ def attention(
         q = _split_heads(cx, q, cx.attr("q_num_heads"))
         k, v = (_split_heads(cx, x, cx.attr("kv_num_heads")) for x in (k, v))
     if past_key and past_value:
-        k, v = (concatenate(cx, (past, x), 2, x.shape) for past, x in ((past_key, k), (past_value, v)))
+        k, v = (
+            concatenate(cx, (past, x), 2, x.shape) for past, x in ((past_key, k), (past_value, v))
+        )
     (batches, heads, queries, depth), (_, kv_heads, keys, width) = q.shape, v.shape
     if not (isinstance(depth, int) and isinstance(width, int) and max(depth, width) <= WIDEST_HEAD):
         raise NoLowering(f"a head is dynamic or wider than {WIDEST_HEAD}")

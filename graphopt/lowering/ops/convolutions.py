@@ -100,7 +100,9 @@ def conv_transpose(cx: Context, x: Tensor, w: Tensor, bias: Tensor | None = None
     spreads = _spreads(cx, x.shape[2:], tuple(kernel))
 
     def pixel(group: Index, m: Index, k: Index) -> Scalar:
-        return padded(x, (m[0], group[0] * depth + k[-1], *map(_Spread.source, spreads, m[1:], k)), 0)
+        return padded(
+            x, (m[0], group[0] * depth + k[-1], *map(_Spread.source, spreads, m[1:], k)), 0
+        )
 
     def weight(group: Index, n: Index, k: Index) -> Scalar:
         reaches = [(axis.reach(*at), axis.dilation) for axis, *at in zip(spreads, n, k)]
@@ -119,7 +121,9 @@ def conv_transpose(cx: Context, x: Tensor, w: Tensor, bias: Tensor | None = None
 
     def element(i: Index) -> Scalar:
         group, channel = _in_groups(i[1], each, groups)
-        at = [(o + modulo(axis.before, axis.stride), axis.stride) for axis, o in zip(spreads, i[2:])]
+        at = [
+            (o + modulo(axis.before, axis.stride), axis.stride) for axis, o in zip(spreads, i[2:])
+        ]
         cells, phases = ([part(*place) for place in at] for part in (floordiv, modulo))
         return result((group,), (i[0], *cells), (*phases, channel))
 

@@ -180,7 +180,9 @@ def shrink(cx: Context, x: Tensor) -> Tensor:
     limit, bias = cx.attr("lambd", 0.5), cx.attr("bias", 0.0)
 
     def shrunk(v: Scalar) -> Scalar:
-        return s.select(s.lt(v, -limit), s.add(v, bias), s.select(s.lt(limit, v), s.sub(v, bias), 0))
+        return s.select(
+            s.lt(v, -limit), s.add(v, bias), s.select(s.lt(limit, v), s.sub(v, bias), 0)
+        )
 
     return _each(cx, shrunk, x)
 

@@ -177,7 +177,10 @@ def shuffle_pixels(cx: Context, x: Tensor) -> Tensor:
     channels = floordiv(channels, side * side) if to_space else channels
     height, width = plane if to_space else (floordiv(size, side) for size in plane)
     sizes = {"n": batch, "c": channels, "h": height, "w": width, "i": side, "j": side}
-    deep, spread = ("n", "cij" if cx.attr("mode") == "CRD" else "ijc", "h", "w"), ("n", "c", "hi", "wj")
+    deep, spread = (
+        ("n", "cij" if cx.attr("mode") == "CRD" else "ijc", "h", "w"),
+        ("n", "c", "hi", "wj"),
+    )
     source, target = (deep, spread) if to_space else (spread, deep)
     view = cx.reshape(x, tuple(sizes[name] for name in "".join(source)))
     moved = cx.pointwise(

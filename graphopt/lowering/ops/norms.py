@@ -89,7 +89,9 @@ def group_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         raise NoLowering("the number of channels is dynamic")
     each = channels // groups
     grouped = cx.reshape(x, (batch, groups, each, *spatial))
-    normal = cx.pointwise(_statistics(cx, grouped, range(2, len(x.shape) + 1)).normal, grouped.shape)
+    normal = cx.pointwise(
+        _statistics(cx, grouped, range(2, len(x.shape) + 1)).normal, grouped.shape
+    )
     shared = each if scales_per_group(cx.facts, cx.node) else 1
     parameters = (_by_channel(cx, vector, shared) for vector in (scale, bias))
     return _affine(cx, cx.reshape(normal, x.shape).load, *parameters)

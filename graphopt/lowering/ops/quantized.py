@@ -68,7 +68,9 @@ def dequantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize(cx: Context, x: Tensor) -> list[Tensor]:
     byte, origin = ir.DataType.UINT8, (0,) * len(x.shape)
-    least, most = (over(cx, k, x.load, x.shape, range(len(x.shape)))(origin) for k in ("min", "max"))
+    least, most = (
+        over(cx, k, x.load, x.shape, range(len(x.shape)))(origin) for k in ("min", "max")
+    )
     least = s.minimum(least, 0)
     spread = s.sub(s.maximum(most, 0), least)
     scale = s.select(s.eq(spread, 0), 1, s.exact_div(spread, byte.max))

@@ -86,7 +86,9 @@ def _changed_axes(cx: Context, x: Tensor) -> dict[int, _Axis]:
         given = known(forms.resize_scales(cx.facts, cx.node), "a scale")
         scales = [_as_fraction(scale).as_integer_ratio() for scale in given]
     elif policy == "stretch":
-        scales = [(n, o) if (q := divide_exactly(n, o)) is None else (q, 1) for n, o in zip(new, old)]
+        scales = [
+            (n, o) if (q := divide_exactly(n, o)) is None else (q, 1) for n, o in zip(new, old)
+        ]
     else:
         asked, sizes = known(cx.facts.ints(inputs.sizes), "a size"), all_ints(tuple(old))
         ratios = map(Fraction, asked, known(sizes, "a size"))
@@ -160,7 +162,9 @@ def _filter(cx: Context, axis: _Axis, at: Dim) -> _Filter:
     fraction = s.div(*(position(x, cx.dtype) for x in (modulo(place + spare * unit, unit), unit)))
 
     def weight(tap: Dim) -> Scalar:
-        distance = s.scaled(s.abs_(s.sub(position(tap + 1 - radius, cx.dtype), fraction)), narrowing)
+        distance = s.scaled(
+            s.abs_(s.sub(position(tap + 1 - radius, cx.dtype), fraction)), narrowing
+        )
         value = _cubic(cx, distance) if mode == "cubic" else s.maximum(s.sub(1, distance), 0)
         inside = [first + tap, axis.old - 1 - first - tap] if cx.attr("exclude_outside", 0) else []
         return s.select(all_hold(inside), value, 0)

@@ -35,7 +35,10 @@ def sweeps_of(cx: Context, sizes: Shape, kernel: Shape) -> list[Sweep]:
         if window.has_explicit_pads:
             before, after = window.pads[axis :: len(sizes)]
             room = size + before + after - span
-            cx.require(minimum(room, 0), f"the padded size {room + span} must hold a window")
+            overhang = (stride - 1) * bool(cx.attr("ceil_mode", 0))
+            cx.require(
+                minimum(room + overhang, 0), f"the padded size {room + span} must hold a window"
+            )
             count = floordiv(room, stride) + 1
             if cx.attr("ceil_mode", 0):  # No window starts in the padding at the end.
                 count = minimum(ceildiv(room, stride) + 1, ceildiv(size + before, stride))

@@ -130,7 +130,10 @@ def _rows(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
 
 def _dot(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     traits, (_, rows, columns, depth) = profile.traits, profile.extents
-    sides, shallowest = (128, 64, 32, 16, 256), MATRIX_TILE * (2 if traits.element_bytes == 1 else 1)
+    sides, shallowest = (
+        (128, 64, 32, 16, 256),
+        MATRIX_TILE * (2 if traits.element_bytes == 1 else 1),
+    )
     for m, n, k in product(sides, sides, (64, 128, 32, 256, 16)):
         m, n = _fit(rows, m, MATRIX_TILE), _fit(columns, n, MATRIX_TILE)
         k = _fit(depth, k, shallowest)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.ir.polynomial import Dim, product, substitute, symbols_of
+from graphopt.ir.polynomial import Dim, product, symbols_of
 from graphopt.ir.weights import Array
 from graphopt.lowering.access import typical
 from graphopt.lowering.tuning.candidates import Tiles, candidates
@@ -98,8 +98,9 @@ def _costs(profile: Profile[Dim], size: int, options: list[Tiles], gpu: Gpu) -> 
 
 def _at(profile: Profile[Dim], size: int, batch: int) -> Profile[int]:
     """Sizes that are only in the first extent, and not in the measure, are at `batch`."""
-    batches = dict.fromkeys(symbols_of(profile.extents[0]) - symbols_of(measure(profile)), batch)
-    return profile.at(lambda dim: max(typical(substitute(dim, batches), size), 1))
+    batches = symbols_of(profile.extents[0]) - symbols_of(measure(profile))
+    given = frozenset((symbol, batch) for symbol in batches)
+    return profile.at(lambda dim: max(typical(dim, size, given=given), 1))
 
 
 def _samples(profile: Profile[Dim], gpu: Gpu) -> Iterator[tuple[int, int]]:

@@ -74,7 +74,9 @@ def seconds(profile: Profile[int], tiles: Tiles, gpu: Gpu) -> float:
     sums = rows * rest[0] * rest[1] if traits.kind == "dot" else rows
     partials = _PARTIAL_BYTES * sums * traits.accumulators * tiles.split
     further = 1 if traits.kind == "dot" else traits.passes - traits.fills_rows
-    total = alone + further * (LAUNCH_SECONDS + _LOAD_SECONDS) + _streaming_seconds(2 * partials, gpu)
+    total = (
+        alone + further * (LAUNCH_SECONDS + _LOAD_SECONDS) + _streaming_seconds(2 * partials, gpu)
+    )
     work = max(profile.traffic, _multiplying_seconds(profile, gpu) / _FLOPS_REACHED * gpu.bandwidth)
     return total * max(partials / (work * _SHARE_FOR_PARTIALS), 1)
 
@@ -111,7 +113,9 @@ def _work(profile: Profile[int], tiles: Tiles) -> _Work:
         return _Work(_ceil(rows, m) * _ceil(length, n), 1, loaded, m * n * traits.operations)
     passes = picks[0] if picks else 1 if is_resident(profile, tiles) else traits.passes
     trips = _ceil(_ceil(length, n), tiles.split) * passes
-    return _Work(_ceil(rows, m) * tiles.split, trips, loaded, m * n * traits.operations // max(passes, 1))
+    return _Work(
+        _ceil(rows, m) * tiles.split, trips, loaded, m * n * traits.operations // max(passes, 1)
+    )
 
 
 def _working_waves(profile: Profile[int], tiles: Tiles) -> int:
