@@ -22,7 +22,7 @@ def typical(
     moved: Var | None = None,
     given: frozenset[tuple[Atom, int]] = frozenset(),
 ) -> int:
-    """The value with dynamic sizes as `given` or at `size`, `moved` at 1 and other variables at 0."""
+    """With dynamic sizes as `given` or at `size`, `moved` at 1 and other variables at 0."""
 
     def value(atom: Atom) -> int:
         if isinstance(atom, Indirect):  # Data decides, so the next index is taken to lie far away.

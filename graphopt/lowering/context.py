@@ -18,6 +18,7 @@ from graphopt.lowering.plan import Guard
 T = TypeVar("T")
 Element = Callable[[Index], Scalar]
 Lowering = Callable[..., "Tensor | Sequence[Tensor]"]
+_Function = TypeVar("_Function", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 
 
@@ -25,10 +26,10 @@ class NoLowering(Exception):
     """This node cannot become a kernel; the message says why."""
 
 
-def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
+def lowers(*ops: str) -> Callable[[_Function], _Function]:
     """Register `function(context, *operands)`, which says what each output element is."""
 
-    def register(function: Lowering) -> Lowering:
+    def register(function: _Function) -> _Function:
         LOWERINGS.update(dict.fromkeys(ops, function))
         return function
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -61,7 +63,7 @@ def _takes_kernel_types(facts: Facts, node: ir.Node) -> bool:
     return all(facts.dtype(v) in KERNEL_TYPES and facts.rank(v) is not None for v in given)
 
 
-def _body(schema: onnx.defs.OpSchema, facts: Facts, node: ir.Node) -> onnx.FunctionProto | None:
+def _body(schema: Any, facts: Facts, node: ir.Node) -> onnx.FunctionProto | None:
     def newest(versions: list[int]) -> int | None:
         return max((version for version in versions if version <= facts.opset), default=None)
 

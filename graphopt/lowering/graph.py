@@ -139,7 +139,7 @@ class LoweredGraph:
         bodies = [self._body(graph) for graph in graphs]
         if is_loop:
             self._shape_scan_outputs(node, graphs[0])
-        operands = tuple(value and self._tensor(value).id for value in node.inputs)
+        operands = tuple(None if value is None else self._tensor(value).id for value in node.inputs)
         outside = (value for value in reads(node) if not is_weight(value))
         captured = {value.name or "": self._tensor(value).id for value in outside}
         for value in node.outputs:

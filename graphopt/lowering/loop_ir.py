@@ -6,10 +6,10 @@ Fusion is then substitution: put a tensor's expression in the place of a load fr
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -180,7 +180,8 @@ class Indirect(Atom):
         self.symbols = self.symbols | value.free
 
 
-class Scatter(NamedTuple):
+@dataclass(frozen=True)
+class Scatter:
     """For each point of `axes`, `value` is "set" at `index`, or joins it by "add", "max", "min"."""
 
     axes: tuple[Var, ...]
@@ -231,6 +232,11 @@ class Tensor:
         return _load(self.dtype, self.id, tuple(index), where)
 
 
+def limits(dtype: ir.DataType) -> tuple[float, float]:
+    """The least and the greatest value, which for floats are the infinities."""
+    return (int(dtype.min), int(dtype.max)) if dtype.is_integer() else (-math.inf, math.inf)
+
+
 def loop_vars(*dims: Dim) -> frozenset[Var]:
     return frozenset(atom for atom in symbols_of(*dims) if isinstance(atom, Var))
 
@@ -249,8 +255,8 @@ def position(dim: Dim, dtype: ir.DataType = INT64) -> Scalar:
 
 def all_hold(conditions: Sequence[Dim]) -> Scalar:
     """Whether none of `conditions` is negative."""
-    tests: list[Scalar] = [position(condition, BOOL) for condition in conditions]
-    return reduce(lambda a, b: apply("and", BOOL, a, b), tests, Const(BOOL, True))
+    tests = [position(condition, BOOL) for condition in (0, *conditions)]
+    return reduce(lambda a, b: apply("and", BOOL, a, b), tests)
 
 
 def indirect(value: Scalar, extent: Dim) -> Dim:
@@ -305,7 +311,7 @@ def rewrite(
     where: Sequence[Dim] = (),
     parts: Mapping[Scalar, Scalar] | None = None,
 ) -> Scalar:
-    """Substitute for variables, all at once; make each load conditional on `where`; replace `parts`.
+    """Substitute for variables, all at once; make loads conditional on `where`; replace `parts`.
 
     A Loop over a substituted variable runs over the variables that take its place.
     """

@@ -19,7 +19,7 @@ RunBody = Callable[[Body, Mapping[str, Any]], Mapping[str, Any]]
 def drive(
     step: Control, values: Mapping[int, Any], sizes: Sizes, run: RunBody, device: torch.device
 ) -> list[torch.Tensor]:
-    operands = [None if number is None else values[number] for number in step.operands]
+    operands: list[Any] = [None if number is None else values[number] for number in step.operands]
     captured = {name: values[number] for name, number in step.captured.items()}
 
     def call(body: Body, *arguments: Any) -> list[torch.Tensor]:

@@ -64,7 +64,7 @@ class Executor:
     def _run(
         self, feed: Mapping[str, Any], outer: Mapping[Atom, int], watch: Watch | None
     ) -> dict[str, Any]:
-        plan, values = self.plan, dict(self._stored)
+        values = dict(self._stored)
         values |= {
             n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed
         }

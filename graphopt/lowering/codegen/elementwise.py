@@ -34,7 +34,7 @@ def pointwise(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Di
 
 
 def _has_ragged_end(nest: Group, profile: Profile[Dim], tiles: Tiles) -> bool:
-    """A mask that may end inside a vector makes every access narrow, so only the last tile has it."""
+    """A mask that may end inside a vector makes access narrow, so only the last tile gets it."""
     traits, length = profile.traits, nest.outer[0].extent
     if traits.strided or traits.has_window or (isinstance(length, int) and length < tiles.columns):
         return False

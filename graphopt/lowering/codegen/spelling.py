@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from graphopt.lowering.loop_ir import BOOL, HALVES
+from graphopt.lowering.loop_ir import BOOL, HALVES, limits
 
 
 def storage_type(dtype: ir.DataType) -> str:
@@ -40,9 +40,7 @@ def neutral(kind: str, dtype: ir.DataType) -> float:
     """The number that leaves a reduction of this kind as it is."""
     if kind not in ("max", "peak", "min"):
         return int(kind.endswith("prod"))
-    if dtype.is_floating_point():
-        return math.inf if kind == "min" else -math.inf
-    return int(dtype.max if kind == "min" else dtype.min)
+    return limits(dtype)[kind == "min"]
 
 
 def combined(kind: str, dtype: ir.DataType, a: object, b: object) -> str:

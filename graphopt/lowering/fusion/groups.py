@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from graphopt.ir.polynomial import Dim, symbols_of
 from graphopt.lowering.indexing import Index, Var
@@ -20,7 +19,8 @@ from graphopt.lowering.loop_ir import (
 )
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True)
+class Store:
     tensor: int
     index: Index
     value: Scalar
@@ -34,10 +34,10 @@ class Store(NamedTuple):
 
     def at(self, bindings: Mapping[Var, Dim]) -> Store:
         index, value = rewrite_index(self.index, bindings), rewrite(self.value, bindings)
-        return self._replace(index=index, value=value)
+        return replace(self, index=index, value=value)
 
     def replacing(self, parts: Mapping[Scalar, Scalar]) -> Store:
-        return self._replace(value=rewrite(self.value, {}, parts=parts)) if parts else self
+        return replace(self, value=rewrite(self.value, {}, parts=parts)) if parts else self
 
 
 @dataclass(frozen=True, eq=False)

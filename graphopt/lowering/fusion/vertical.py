@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from graphopt.ir.polynomial import product
@@ -99,8 +99,8 @@ def _begin(tensor: Tensor, reason: str) -> list[_Root]:
         root.inner = tensor.loop.over
     if tensor.scatter is None:
         return [root]
-    axes, index, value, how = tensor.scatter
-    return [_Root(tensor, Store(tensor.id, index, value, how), _running(axes), reason), root]
+    update = Store(tensor.id, tensor.scatter.index, tensor.scatter.value, tensor.scatter.how)
+    return [_Root(tensor, update, _running(tensor.scatter.axes), reason), root]
 
 
 def _running(axes: Sequence[Var]) -> tuple[Var, ...]:
@@ -183,7 +183,7 @@ def _group(root: _Root) -> Group:
     store, template = root.store.replacing(root.inlined), root.template
     if store.scatter:
         picks = rewrite(Load(store.value.dtype, -1, store.index), {}, parts=root.inlined)
-        store = store._replace(index=tuple(picks.dims))
+        store = replace(store, index=tuple(picks.dims))
     fused = (*reversed(root.fused), root.tensor)
     notes = (f"t{root.tensor.id} is stored because {root.reason}",)
     if template is None or template.loop is None:

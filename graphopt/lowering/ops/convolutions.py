@@ -34,7 +34,7 @@ def convolve(
     each = _each_group(cx, filters, groups)
     cx.require_equal(x.shape[1], depth * groups, "the channels of the input and the weights")
     sweeps = sweeps_of(cx, x.shape[2:], tuple(kernel))
-    counts = tuple(sweep.count for sweep in sweeps)
+    counts = tuple(sweep.outputs for sweep in sweeps)
     zero, filter_zero = x_zero and cx.scalar(x_zero), w_zero and per_channel(cx, w_zero, filters)
 
     def pixel(group: Index, m: Index, k: Index) -> Scalar:
@@ -72,11 +72,11 @@ class _Spread(NamedTuple):
     stride: int
     dilation: int
     before: Dim
-    count: Dim
+    outputs: Dim
 
     @property
     def cells(self) -> Dim:
-        return ceildiv(self.count + modulo(self.before, self.stride), self.stride)
+        return ceildiv(self.outputs + modulo(self.before, self.stride), self.stride)
 
     @property
     def steps(self) -> Dim:
@@ -127,7 +127,7 @@ def conv_transpose(cx: Context, x: Tensor, w: Tensor, bias: Tensor | None = None
         cells, phases = ([part(*place) for place in at] for part in (floordiv, modulo))
         return result((group,), (i[0], *cells), (*phases, channel))
 
-    shape = (x.shape[0], each * groups, *(axis.count for axis in spreads))
+    shape = (x.shape[0], each * groups, *(axis.outputs for axis in spreads))
     return _with_bias(cx, element, shape, bias)
 
 

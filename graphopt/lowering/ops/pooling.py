@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
 from graphopt.ir.dims import Shape, at_most, ceildiv, floordiv, maximum, minimum
@@ -11,7 +10,7 @@ from graphopt.lowering import scalars as s
 from graphopt.lowering import special
 from graphopt.lowering.context import Context, NoLowering, lowers, padded, window
 from graphopt.lowering.indexing import Index, flatten, replaced, unflatten
-from graphopt.lowering.loop_ir import Scalar, Tensor, all_hold, indirect, position
+from graphopt.lowering.loop_ir import Scalar, Tensor, all_hold, indirect, limits, position
 from graphopt.lowering.ops.sweeps import Sweep, places, sweeps_of
 
 
@@ -19,7 +18,7 @@ class _Pool:
     def __init__(self, cx: Context, x: Tensor) -> None:
         self._x, self.kernel = x, tuple(cx.attr("kernel_shape"))
         self.sweeps = sweeps_of(cx, x.shape[2:], self.kernel)
-        self.shape: Shape = (*x.shape[:2], *(sweep.count for sweep in self.sweeps))
+        self.shape: Shape = (*x.shape[:2], *(sweep.outputs for sweep in self.sweeps))
 
     def tap(self, index: Index, taps: Index, fill: float = 0) -> Scalar:
         return padded(self._x, (*index[:2], *places(self.sweeps, index[2:], taps)), fill)
@@ -28,7 +27,7 @@ class _Pool:
 @lowers("MaxPool")
 def max_pool(cx: Context, x: Tensor) -> list[Tensor]:
     pool, plane = _Pool(cx, x), x.shape[2:]
-    lowest = -math.inf if x.dtype.is_floating_point() else x.dtype.min
+    lowest, _ = limits(x.dtype)
     largest = cx.pointwise(
         lambda i: window("max", pool.kernel, lambda taps: pool.tap(i, taps, lowest)), pool.shape
     )
@@ -63,7 +62,7 @@ def average_pool(cx: Context, x: Tensor) -> Tensor:
 
 
 def _ends_inside(sweep: Sweep) -> bool:
-    return at_most(sweep.place(sweep.count - 1, sweep.taps - 1), sweep.size + sweep.after - 1)
+    return at_most(sweep.place(sweep.outputs - 1, sweep.taps - 1), sweep.size + sweep.after - 1)
 
 
 def _taps_inside(sweep: Sweep, output: Dim, with_padding: bool) -> Dim:

@@ -144,7 +144,7 @@ def _pick(at: Mapping[str, Dim], labels: list[str]) -> Index:
 def _parse_equation(
     equation: str, operands: tuple[Tensor, ...]
 ) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand and of the result. An ellipsis's axes are numbered from the back."""
+    """The labels of each operand and of the result. An ellipsis's axes count from the back."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     texts = inputs.split(",")
     well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", x) for x in (*texts, result))

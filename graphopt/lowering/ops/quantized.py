@@ -10,7 +10,7 @@ from graphopt.ir.polynomial import product
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, Element, NoLowering, lowers
 from graphopt.lowering.indexing import Index, replaced
-from graphopt.lowering.loop_ir import FLOAT, INT32, Const, Scalar, Tensor
+from graphopt.lowering.loop_ir import FLOAT, INT32, Const, Scalar, Tensor, limits
 from graphopt.lowering.ops.convolutions import convolve, per_channel
 from graphopt.lowering.ops.products import matmul, per_row
 from graphopt.lowering.ops.reductions import over
@@ -22,12 +22,13 @@ _ROUNDER = 1.5 * 2**23
 def _quantized(steps: Scalar, zero: Scalar, dtype: ir.DataType) -> Scalar:
     """round(steps) + zero, saturated. The limits are whole, so clamping may come first."""
     steps, zero = s.cast(steps, FLOAT), s.cast(zero, FLOAT)
-    clamped = s.minimum(s.maximum(steps, s.sub(dtype.min, zero)), s.sub(dtype.max, zero))
+    least, most = (s.sub(limit, zero) for limit in limits(dtype))
+    clamped = s.minimum(s.maximum(steps, least), most)
     return s.cast(s.add(s.sub(s.add(clamped, _ROUNDER), _ROUNDER), zero), dtype)
 
 
 def _parameter(cx: Context, x: Tensor, parameter: Tensor | None) -> Element:
-    """A scale or a zero point for the whole of `x`, for each index of an axis, or for each block."""
+    """A scale or a zero point: for all of `x`, for each index of an axis, or for each block."""
     if parameter is None or product(parameter.shape) == 1:
         value = Const(INT32, 0) if parameter is None else cx.scalar(parameter)
         return lambda _: value
@@ -73,7 +74,7 @@ def dynamic_quantize(cx: Context, x: Tensor) -> list[Tensor]:
     )
     least = s.minimum(least, 0)
     spread = s.sub(s.maximum(most, 0), least)
-    scale = s.select(s.eq(spread, 0), 1, s.exact_div(spread, byte.max))
+    scale = s.select(s.eq(spread, 0), 1, s.exact_div(spread, 255))
     zero = _quantized(s.exact_div(s.neg(least), scale), Const(FLOAT, 0), byte)
     y = cx.pointwise(lambda i: _quantized(s.exact_div(x.load(i), scale), zero, byte), x.shape)
     return [y, cx.define((), scale), cx.define((), zero)]

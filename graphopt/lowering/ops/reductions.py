@@ -119,7 +119,7 @@ def _extreme_place(cx: Context, x: Tensor, axes: Sequence[int], kind: str) -> El
     def candidate(index: Index) -> Scalar:
         value = x.load(index)
         found = s.or_(s.eq(value, extreme(index)), s.is_nan(value))
-        return s.select(found, position(_place(x, axes, index)), 0 if last else INT64.max)
+        return s.select(found, position(_place(x, axes, index)), 0 if last else int(INT64.max))
 
     return over(cx, "max" if last else "min", candidate, x.shape, axes)
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 from functools import reduce
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ def _changed_axes(cx: Context, x: Tensor) -> dict[int, _Axis]:
         asked, sizes = known(cx.facts.ints(inputs.sizes), "a size"), all_ints(tuple(old))
         ratios = map(Fraction, asked, known(sizes, "a size"))
         scales = [(min if policy == "not_larger" else max)(ratios).as_integer_ratio()] * len(axes)
-    found = {n: _Axis(*parts, inputs.coordinates) for n, *parts in zip(axes, old, new, scales)}
+    found = dict(zip(axes, map(_Axis, old, new, scales, repeat(inputs.coordinates))))
     if inputs.coordinates in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
         return found  # These move even an axis whose scale is 1.
     return {number: axis for number, axis in found.items() if axis.scale != (1, 1)}

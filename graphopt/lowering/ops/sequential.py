@@ -62,9 +62,9 @@ def top_k(cx: Context, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
 def _ordered(x: Scalar) -> Scalar:
     """A signed integer that sorts as `x` does, with NaN last and the two zeros equal."""
     if x.dtype == ir.DataType.UINT64:
-        return s.xor(s.bitcast(x, INT64), INT64.min)
+        return s.xor(s.bitcast(x, INT64), int(INT64.min))
     if x.dtype.is_integer():
         return s.cast(x, INT32 if x.dtype.max <= INT32.max else INT64)
     wide, signed = (DOUBLE, INT64) if x.dtype == DOUBLE else (FLOAT, INT32)
     size = s.bitcast(s.abs_(s.cast(x, wide)), signed)
-    return s.select(s.is_nan(x), signed.max, s.select(s.lt(x, 0), s.neg(size), size))
+    return s.select(s.is_nan(x), int(signed.max), s.select(s.lt(x, 0), s.neg(size), size))

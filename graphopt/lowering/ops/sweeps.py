@@ -18,8 +18,7 @@ class Sweep(NamedTuple):
     dilation: int
     before: Dim
     after: Dim
-    count: Dim
-    """Of windows, and so of outputs."""
+    outputs: Dim
 
     def place(self, output: Dim, tap: Dim) -> Dim:
         return output * self.stride + tap * self.dilation - self.before

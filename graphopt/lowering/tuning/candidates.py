@@ -44,18 +44,19 @@ def candidates(profile: Profile[Dim], gpu: Gpu) -> list[Tiles]:
     return [tiles for tiles in found if load(tiles) <= 1] or [min(found, key=load)]
 
 
-def registers(profile: Profile[Dim] | Profile[int], tiles: Tiles, gpu: Gpu) -> int:
+def registers(profile: Profile[Dim], tiles: Tiles, gpu: Gpu) -> int:
     """An estimate for one lane. The compiler has the last word."""
     traits, lanes, (m, n, k) = profile.traits, tiles.waves * gpu.wave_size, tiles[:3]
+    operands: tuple[int, ...]
     if traits.kind == "dot":
         kept, operands = m * n * traits.accumulators, (m * k, n * k)
     elif traits.kind == "attention":
         depth, width = head_tiles(profile)
-        kept, operands, k = m * (width + 2 * n), (m * depth, n * depth, n * width), max(depth, n)  # type: ignore[assignment]
+        kept, operands, k = m * (width + 2 * n), (m * depth, n * depth, n * width), max(depth, n)
     else:
-        words = max(traits.element_bytes // 4, 1) * (2 if traits.strided else 1)
+        words: float = max(traits.element_bytes // 4, 1) * (2 if traits.strided else 1)
         live = min(traits.loads[0], 8) + traits.accumulators + traits.operations // 32
-        return _ADDRESSING_REGISTERS + max(m * n // lanes, 1) * live * words
+        return _ADDRESSING_REGISTERS + int(max(m * n // lanes, 1) * live * words)
     # An operand with a prologue is unpacked to a register an element.
     words = 2 if traits.operations > 2 else max(traits.element_bytes, 2) / 2
     staged = sum(count * size for count, size in zip(traits.loads, operands)) * words
@@ -67,7 +68,7 @@ def registers(profile: Profile[Dim] | Profile[int], tiles: Tiles, gpu: Gpu) -> i
     return _ADDRESSING_REGISTERS + int((kept + staged) / lanes)
 
 
-def lds_bytes(profile: Profile[Dim] | Profile[int], tiles: Tiles) -> int:
+def lds_bytes(profile: Profile[Dim], tiles: Tiles) -> int:
     traits, (m, n, k) = profile.traits, tiles[:3]
     if traits.kind == "dot":
         return max((m + n * traits.accumulators) * k * traits.element_bytes, m * n * 2)
@@ -77,13 +78,13 @@ def lds_bytes(profile: Profile[Dim] | Profile[int], tiles: Tiles) -> int:
     return 0
 
 
-def head_tiles(profile: Profile[Dim] | Profile[int]) -> tuple[int, int]:
+def head_tiles(profile: Profile[Dim]) -> tuple[int, int]:
     """A whole head is one tile."""
     depth, width = (_fit(size, 1 << 16, MATRIX_TILE) for size in profile.extents[3:])
     return depth, width
 
 
-def is_resident(profile: Profile[Dim] | Profile[int], tiles: Tiles) -> bool:
+def is_resident(profile: Profile[Dim], tiles: Tiles) -> bool:
     """Whether a row stays in registers, so that it is read once however many passes it takes."""
     length = profile.extents[1]
     return isinstance(length, int) and length <= tiles.columns

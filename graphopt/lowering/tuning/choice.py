@@ -104,7 +104,7 @@ def _at(profile: Profile[Dim], size: int, batch: int) -> Profile[int]:
 
 
 def _samples(profile: Profile[Dim], gpu: Gpu) -> Iterator[tuple[int, int]]:
-    """Measures and their sizes, each with twice the work of the last, until the GPU is long full."""
+    """Measures and their sizes, each twice the work of the last, until the GPU is long full."""
     last = 0
     for size in _SAMPLED_SIZES:
         work = max(typical(measure(profile), size), 1)

@@ -25,7 +25,7 @@ from graphopt.lowering.loop_ir import (
 )
 
 CACHE_LINE = 128
-Size = TypeVar("Size", Dim, int)
+Size = TypeVar("Size", bound=Dim, covariant=True)
 
 
 class Traits(NamedTuple):
