@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import lru_cache, reduce
 
@@ -23,6 +25,7 @@ from graphopt.ir.polynomial import (
 )
 
 Shape = tuple[Dim, ...]
+_LARGEST_LOWER_BOUND = 1 << 16
 _remember = lru_cache(maxsize=1 << 14)
 
 
@@ -31,19 +34,24 @@ class ShapeConflict(Exception):
 
 
 class Symbol(Atom):
-    """A size that is known only at run time. It may be 0 or 1."""
+    """A size that is known only at run time. It may be as little as `low`, which is usually 0."""
 
     __slots__ = ("_label", "name")
 
-    def __init__(self, name: str | int, *, nonzero: bool = False) -> None:
+    def __init__(self, name: str | int, least: int = 0) -> None:
         """Named sizes come from the model; numbered ones are those it left unnamed."""
         self.name = name if isinstance(name, str) else None
         self._label = name
         key = f"?{name}" if isinstance(name, int) else name if name.isidentifier() else ascii(name)
-        super().__init__(key + "!" * nonzero, int(nonzero), math.inf)
+        super().__init__(f"{key}!{least}" if least else key, least, math.inf)
 
-    def at_least_one(self) -> Symbol:
-        return Symbol(self._label, nonzero=True)
+    def at_least(self, least: int) -> Symbol:
+        return Symbol(self._label, least)
+
+
+def plainly(text: object) -> str:
+    """For a person to read: without the marks that tell a bounded symbol from a free one."""
+    return re.sub(r"(?<=[\w'])!\d+", "", str(text))
 
 
 class Operation(Atom):
@@ -211,6 +219,20 @@ def settle(dim: Dim) -> Dim:
         except ShapeConflict:
             continue  # No valid run has this size at 0.
     return simple
+
+
+@_remember
+def least_for_positive(dim: Dim) -> int:
+    """A number below which the only symbol of `dim` is sure to leave it less than 1."""
+    (variable,) = symbols_of(dim)
+
+    def may_be_positive(most: int) -> bool:
+        try:
+            return high(substitute(dim, {variable: Expr.of(Atom(f"0..{most}", 0, most))})) >= 1
+        except ShapeConflict:
+            return True
+
+    return bisect_left(range(_LARGEST_LOWER_BOUND), True, key=may_be_positive)
 
 
 def _is_capped_copy(part: Dim, parts: set[Dim]) -> bool:

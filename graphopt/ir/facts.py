@@ -61,8 +61,8 @@ class Facts:
         """Nodes that fail whenever they run, with the reason. Nothing rewrites them."""
         self.equalities: set[tuple[Dim, Dim]] = set()
         """Sizes that the graph expects to be equal, though it cannot be proved that they are."""
-        self.nonzero: dict[ir.Node, list[Dim]] = {}
-        """Sizes that cannot be 0 in a run where the node succeeds."""
+        self.positive: dict[ir.Node, list[Dim]] = {}
+        """Sizes that are at least 1 in every run where the node succeeds."""
         self._unnamed: dict[tuple[ir.Value, int], Dim] = {}
         self._arrays: dict[ir.Value, Array] = {}
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape, minimum
+from graphopt.ir.dims import Shape, minimum, plainly
 from graphopt.ir.facts import Facts
 from graphopt.ir.nodes import attr, describe, use_count
 from graphopt.ir.polynomial import Atom, Dim, product, symbols_of
@@ -136,9 +136,9 @@ class Context:
     def require(self, zero: Dim, message: str) -> None:
         """A launch is refused unless `zero` is 0, so no index can leave its tensor."""
         if isinstance(zero, int) and zero:
-            raise NoLowering(message)
+            raise NoLowering(plainly(message))
         if zero != 0:
-            self.guards.append(Guard(zero, f"{describe(self.node)}: {message}"))
+            self.guards.append(Guard(zero, f"{describe(self.node)}: {plainly(message)}"))
 
 
 def window(kind: str, shape: Shape, term: Element) -> Scalar:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import starmap
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from graphopt.ir.dims import Symbol, minimum
 from graphopt.ir.facts import Facts
 from graphopt.ir.infer import analyze
-from graphopt.ir.nodes import schema_of, walk
+from graphopt.ir.nodes import describe, schema_of, walk
+from graphopt.ir.polynomial import Expr
 from graphopt.ir.serialize import node_to_proto
 from graphopt.lowering.graph import KERNEL_TYPES, LoweredGraph
+from graphopt.lowering.plan import Guard
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 
@@ -25,11 +29,21 @@ def lower_with_expansion(model: ir.Model) -> LoweredGraph:
     """Rewrites `model`. A body may itself use functions, so this takes a few rounds."""
     for depth in range(_DEEPEST + 1):
         optimize_in_place(model, Options(target="triton"))
-        graph = LoweredGraph(analyze(model), model.graph)
+        facts = analyze(model)
+        bounds = facts.rule_out_small_inputs()
+        graph = LoweredGraph(facts, model.graph)
+        graph.guards[:0] = starmap(_lower_bound, bounds.items())
         refused = list(graph.refusals) if depth < _DEEPEST else []
         if not sum(_make_call(model, graph.facts, node) for node in refused):
             break
     return graph
+
+
+def _lower_bound(size: Symbol, node: ir.Node) -> Guard:
+    free, least = Expr.of(size.at_least(0)), int(size.low)
+    return Guard(
+        minimum(free - least, 0), f"{describe(node)}: size {free} must be at least {least}"
+    )
 
 
 def _make_call(model: ir.Model, facts: Facts, node: ir.Node) -> bool:

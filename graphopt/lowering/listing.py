@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphopt.errors import quote
-from graphopt.ir.dims import Operation, Symbol
+from graphopt.ir.dims import Operation, Symbol, plainly
 from graphopt.ir.polynomial import Atom, Dim
 from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.loop_ir import BOOL, Apply, Const, Load, Loop, Position, Scalar, Window
@@ -36,7 +36,7 @@ def loop_listing(planner: Planner) -> str:
                 f"a body of the {node.step.op} that makes {list(map(name, node.step.writes))}"
             )
             lines += [*(f"  {line}".rstrip() for line in loop_listing(body).splitlines()), ""]
-    return "\n".join(lines)
+    return plainly("\n".join(lines))
 
 
 def _statements(nest: Group, tensor_name: Callable[[int], str]) -> Iterator[str]:
@@ -148,4 +148,4 @@ def _atom(atom: Atom) -> Any:
     if isinstance(atom, Operation):
         return {atom.function.__name__: [_size(arg) for arg in atom.args]}
     assert isinstance(atom, Symbol)
-    return atom.key
+    return atom.at_least(0).key

@@ -45,7 +45,7 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
     converts = options.opset not in (None, opset_of(model))
     if converts or options.passes:
         _rewrite(builder, trace, Phase.SIMPLIFY)
-        builder.rule_out_empty_inputs()
+        builder.rule_out_small_inputs()
         _rewrite(builder, trace, Phase.SIMPLIFY)
         if converts:
             _convert(model, builder)
@@ -55,7 +55,7 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
     for phase in Phase:
         _rewrite(builder, trace, phase)
         if phase is Phase.SIMPLIFY:
-            builder.rule_out_empty_inputs()
+            builder.rule_out_small_inputs()
     if options.fp16:
         convert_to_half(builder)
         builder = prepare(model, options)

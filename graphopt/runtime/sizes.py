@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphopt.errors import GraphoptError, quote
-from graphopt.ir.dims import ShapeConflict, Symbol
+from graphopt.ir.dims import ShapeConflict, Symbol, plainly
 from graphopt.ir.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
 from graphopt.lowering.plan import Buffer, Guard
 
@@ -40,6 +40,7 @@ class Sizes:
             for size, actual in zip(buffer.shape or (), value.shape):
                 if isinstance(atom := atom_of(size), Symbol):
                     self.symbols.setdefault(atom, actual)
+                    self.symbols.setdefault(atom.at_least(0), actual)  # For its bound's guard.
         for buffer, value in shaped:
             shape, actual = buffer.shape or (), list(value.shape)
             if self.knows(*shape) and (expected := list(map(self, shape))) != actual:
@@ -47,5 +48,5 @@ class Sizes:
         for zero, message in self._pending:
             if self.knows(zero) and self(zero):
                 found = ", ".join(f"{x} = {self.symbols[x]}" for x in sorted(symbols_of(zero)))
-                raise GraphoptError(f"{message} (with {found})")
+                raise GraphoptError(f"{message} (with {plainly(found)})")
         self._pending = [guard for guard in self._pending if not self.knows(guard.zero)]

@@ -54,7 +54,7 @@ def test_simplification_bounds_and_proofs_agree_with_plain_integers(first, secon
 
 
 def test_a_size_that_is_at_least_one_is_not_taken_for_at_least_two():
-    positive = Expr.of(N.atom.at_least_one())
+    positive = Expr.of(N.atom.at_least(1))
     half = floordiv(positive, 2)
     assert evaluate(settle(dims.select(half - 1, half, 7)), {positive.atom: 1}) == 7
 

@@ -172,7 +172,7 @@ def check_network(seed, arch=None):
         try:
             got = program.run(feed)
         except graphopt.GraphoptError as error:
-            assert "must hold a window" in str(error)  # ONNX Runtime pools such an input anyway.
+            assert "Pool node" in str(error)  # ONNX Runtime pools such an input anyway.
             continue
         assert_same([got[output.name] for output in model.graph.output], wanted, tolerance=1e-4)
 

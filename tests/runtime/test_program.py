@@ -192,3 +192,17 @@ def test_what_kernels_cannot_hold_passes_through_fallbacks(body):
         f"(float[N, 4] x) => (y) {{ {body} }}", domains=', "com.microsoft": 1', w=np.float32(1.5)
     )
     assert assert_kernels_agree(model, (3,), (1,), (9,), fallback=True).fallbacks
+
+
+def test_a_convolution_bounds_its_input_so_that_lengths_computed_from_it_are_known():
+    model = parse(
+        """(float[1, 1, T] x) => (y) <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 five = {5}> {
+        [first] c = Conv<strides = [2]>(x, w) s = Shape(x) t = Gather(s, two) a = Sub(t, five) h = Div(a, two)
+        n = Add(h, one) r = Range(zero, n, one) f = Cast<to = 1>(r) y = Add(c, f) }""",
+        w=(1, 1, 5),
+    )
+    program = assert_kernels_agree(model, (5,), (6,), (31,))
+    with pytest.raises(
+        graphopt.GraphoptError, match=r"'first': size T must be at least 5 \(with T = 4\)"
+    ):
+        program.run({"x": np.ones((1, 1, 4), np.float32)})

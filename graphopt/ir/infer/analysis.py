@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape, ShapeConflict, Symbol, symbol
+from graphopt.ir.dims import Shape, ShapeConflict, Symbol, least_for_positive, symbol
 from graphopt.ir.facts import UNKNOWN, Fact, Facts, declared_dtype
 from graphopt.ir.infer.registry import INFERENCES, Result
 from graphopt.ir.infer.standard import infer_by_schema
 from graphopt.ir.nodes import attr, op_of, opset_of, schema_of, subgraphs
-from graphopt.ir.polynomial import Atom, Dim, Expr, atom_of, substitute
+from graphopt.ir.polynomial import Atom, Dim, Expr, low, substitute, symbols_of
 
 _LONGEST_SIZE = 400
 """A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
@@ -35,7 +35,7 @@ class Analysis(Facts):
         self._seen: dict[ir.Node, list[Fact]] = {}
         self._loop_depth = 0
         self._main = model.graph
-        self._never_zero: set[Atom] = set()
+        self._positive: dict[Dim, ir.Node] = {}
         for value in model.graph.inputs:
             if value.is_initializer() and model.ir_version < 4:
                 continue  # Weights had to be listed as inputs then, and are constant.
@@ -66,20 +66,26 @@ class Analysis(Facts):
         except ShapeConflict as conflict:
             self.invalid[node] = str(conflict)
             found = []
-        sizes = self.nonzero.pop(node, ())
+        sizes = self.positive.pop(node, ())
         if node.graph is self._main:  # An inner graph may never run.
-            self._never_zero.update(filter(None, map(atom_of, sizes)))
+            self._positive |= {size: node for size in sizes if size not in self._positive}
         results: Sequence[Result | Fact] = found if isinstance(found, list) else [found]
         for index, output in enumerate(node.outputs):
             self._record(output, results[index] if index < len(results) else UNKNOWN)
 
-    def rule_out_empty_inputs(self) -> None:
-        """Take as at least 1 each input size at which, were it 0, a node seen so far would fail."""
-        raised: dict[Atom, Dim] = {
-            atom: Expr.of(atom.at_least_one())
-            for atom in self._never_zero
-            if isinstance(atom, Symbol) and not atom.low
-        }
+    def rule_out_small_inputs(self) -> dict[Symbol, ir.Node]:
+        """Bound each input size below which a node seen so far would fail. Returns those nodes."""
+        free = symbols_of(
+            *(size for value in self._main.inputs for size in self.shape(value) or ())
+        )
+        bounds: dict[Atom, tuple[Symbol, ir.Node]] = {}
+        for size, node in self._positive.items():
+            if low(size) < 1 and len(found := symbols_of(size)) == 1 and found <= free:
+                (atom,), least = found, least_for_positive(size)
+                best = bounds[atom][0] if atom in bounds else atom
+                if isinstance(atom, Symbol) and least > best.low:
+                    bounds[atom] = atom.at_least(least), node
+        raised: dict[Atom, Dim] = {atom: Expr.of(bound) for atom, (bound, _) in bounds.items()}
         for value in self._main.inputs if raised else ():
             if shape := self.shape(value):
                 self._record(
@@ -87,6 +93,7 @@ class Analysis(Facts):
                 )
         if raised:
             self.infer_graph(self._main)
+        return dict(bounds.values())
 
     def forget(self, node: ir.Node) -> None:
         self._seen.pop(node, None)

@@ -136,7 +136,7 @@ def reshape(facts: Facts, node: ir.Node) -> Result:
     allow_zero = bool(attr(node, "allowzero", 0))
     shape = reshaped(x.shape, target, allow_zero=allow_zero)
     if -1 in target and not allow_zero:  # Nothing can be divided by an empty rest.
-        facts.nonzero[node] = [size for size, asked in zip(shape, target) if size and asked != -1]
+        facts.positive[node] = [size for size, asked in zip(shape, target) if size and asked != -1]
     if x.shape is not None and None not in shape:
         count, wanted = product(x.shape), product(shape)  # type: ignore[arg-type]
         unify(facts, count, wanted)

@@ -212,6 +212,8 @@ def conv(facts: Facts, node: ir.Node) -> Result:
         return Result(dtype, (None, channels, *(None,) * (len(w.shape) - 2)))
     unify(facts, x.shape[1], w.shape[0] if transposed else w.shape[1] * groups)
     sizes = (_spread if transposed else _windows)(node, x.shape[2:], w.shape[2:])
+    if not transposed and forms.window(node, len(sizes)).has_explicit_pads:
+        facts.positive[node] = list(filter(None, sizes))  # No runtime convolves less than a window.
     return Result(dtype, (x.shape[0], channels, *sizes))
 
 
