@@ -1,4 +1,5 @@
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -42,7 +43,7 @@ def test_every_kernel_is_an_hsaco_with_no_spill_wide_loads_and_mfma_where_it_mul
             assert archive.read(f"gfx942/{name}.hsaco").startswith(b"\x7fELF")
             assert kernel["spilled_vgprs"] == 0
             assert ("v_mfma" in assembly) == name.startswith(("gemm", "attention"))
-            assert "buffer_load_dwordx4" in assembly or name.endswith("_general")
+            assert re.search("(buffer|global)_load_dwordx4", assembly) or name.endswith("_general")
 
 
 def test_the_dump_says_what_was_fused_and_why_it_is_stored(built):

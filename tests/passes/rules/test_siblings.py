@@ -24,7 +24,16 @@ CASES = [
     ),
     fires("merge_projections", QKV, "MatMul Add Split", weights=WEIGHTS),
     fires("merge_projections", QKV, "MatMul Add Split", weights=WEIGHTS, opset=11),
-    fires("merge_projections", PAIR, "MatMul Split", weights=WEIGHTS, target="triton"),
+    fires(
+        "merge_projections",
+        PAIR.replace("wk", "wq"),
+        "MatMul Split",
+        weights=WEIGHTS,
+        target="triton",
+    ),
+    declines(
+        "merge_projections", PAIR, "one kernel computes both", weights=WEIGHTS, target="triton"
+    ),
     declines("merge_projections", PAIR, "as many nodes", weights=WEIGHTS),
 ]
 
