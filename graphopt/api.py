@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.compare import CheckResult
 from graphopt.accuracy.reference import Reference
-from graphopt.accuracy.verified import optimize_verified
+from graphopt.accuracy.verified import load_with, optimize_verified
 from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
 from graphopt.ir import saving
@@ -29,9 +29,20 @@ Backend = Literal["auto", "triton", "onnxruntime"]
 _log = logging.getLogger("graphopt")
 
 
-def load(path: PathLike) -> ir.Model:
-    """Read a model. Its weights stay in their file until something needs their values."""
-    return Source(Path(path)).load()
+def load(
+    path: PathLike,
+    *,
+    signature: str | None = None,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+) -> ir.Model:
+    """Read an ONNX or TensorFlow model. Its weights stay in their file until they are needed.
+
+    `signature` chooses among a SavedModel's. The graph is cut at `inputs` and `outputs`, if given.
+    """
+    with about(path):
+        ends = Interface(inputs=_names(inputs), outputs=_names(outputs))
+        return load_with(Source(Path(path), signature), ends)
 
 
 def save(model: ir.Model | onnx.ModelProto, path: PathLike) -> None:

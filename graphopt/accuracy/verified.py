@@ -20,6 +20,7 @@ from graphopt.files import PathLike
 from graphopt.ir.nodes import op_of, opset_of, walk
 from graphopt.ir.saving import TEXT_FORMATS, staged, weight_bytes
 from graphopt.parsers.source import Source
+from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
@@ -49,6 +50,14 @@ def count_operators(model: ir.Model) -> Counter[str]:
     return counts
 
 
+def load_with(source: Source, interface: Interface) -> ir.Model:
+    """A TensorFlow graph is cut before it is converted, since what is cut off may not convert."""
+    if not source.tensorflow:
+        return interface.apply(source.load())
+    model = source.load(Ends(interface.inputs, interface.outputs, interface.input_shapes))
+    return Interface(dims=interface.dims).apply(model)
+
+
 def optimize_verified(
     source: Source,
     options: Options,
@@ -61,10 +70,12 @@ def optimize_verified(
     """The result is saved to `output` only once that very file has passed the check."""
 
     def load() -> ir.Model:
-        return interface.apply(source.load())
+        return load_with(source, interface)
 
     progress.report("reading")
     with about(source.path):
+        if output is not None:
+            source.require_apart(output)
         model, reference = load(), None
         if check:
             file = None if interface else source.binary_file

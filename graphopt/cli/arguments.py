@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,21 +33,38 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command = argv[0] if argv and argv[0] in _COMMANDS else "optimize"
     parser = _Parser(
         prog="graphopt" if command == "optimize" else f"graphopt {command}",
-        description=_COMMANDS.get(command, "Simplify an ONNX model without changing its results."),
+        description=_COMMANDS.get(
+            command, "Simplify a model without changing its results, as ONNX."
+        ),
         epilog=_EPILOG if command == "optimize" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     _GRAMMARS[command](parser)
+    if command != "rules":
+        _model_options(parser.add_argument)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(command=command)
     return parser.parse_args(argv if command == "optimize" else argv[1:])
 
 
+def _model_options(add: Callable[..., object]) -> None:
+    add("--inputs", type=_names, default=[], metavar="A,B", help="start the graph at these values")
+    add("--outputs", type=_names, default=[], metavar="C,D", help="end the graph at these values")
+    add("--signature", metavar="NAME", help="of a SavedModel; default: serving_default")
+
+
 def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file, binary or text")
-    add("-o", "--output", type=Path, required=True, metavar="OUT", help="may be MODEL itself")
+    add("model", type=Path, metavar="MODEL", help="ONNX, a frozen graph or a SavedModel")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="may be an ONNX MODEL itself",
+    )
     add("--opset", type=int, metavar="N", help="convert to this opset, and use its fused operators")
     add(
         "--target",
@@ -65,8 +82,6 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
         help="set an input's shape; a name is a dynamic size",
     )
     add("--dim", type=_dims, action="extend", default=[], metavar="NAME=N", help="fix a named size")
-    add("--inputs", type=_names, default=[], metavar="A,B", help="start the graph at these values")
-    add("--outputs", type=_names, default=[], metavar="C,D", help="end the graph at these values")
     add("--fast-math", action="store_true", help="assume no NaN, infinity or signed zero")
     add("--skip", type=_names, action="extend", default=[], metavar="RULE", help="leave a rule out")
     checking = parser.add_mutually_exclusive_group().add_argument

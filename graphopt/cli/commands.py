@@ -16,7 +16,7 @@ from graphopt.cli.display import size, table
 from graphopt.errors import GraphoptError, about, printable
 from graphopt.ir.nodes import opset_of
 from graphopt.ir.saving import weight_bytes
-from graphopt.parsers.source import Source
+from graphopt.parsers.source import ModelLike, Source
 from graphopt.passes.catalog import catalog, reference_page
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
@@ -41,8 +41,9 @@ def optimize(arguments: Namespace) -> Report:
         dict(arguments.input_shape), dict(arguments.dim), arguments.inputs, arguments.outputs
     )
     _require_distinct(arguments.output, arguments.feed)
+    source = Source(arguments.model, arguments.signature)
     result = optimize_verified(
-        Source(arguments.model),
+        source,
         options,
         interface,
         check=not arguments.no_check,
@@ -59,6 +60,8 @@ def optimize(arguments: Namespace) -> Report:
     ]
     unchecked = result.unchecked or "--no-check was given"
     verdict = f"Checked: {result.check}." if result.check else f"UNCHECKED: {unchecked}"
+    if result.check and source.tensorflow:
+        verdict += " The reference is the unoptimized conversion, not TensorFlow."
     data = {
         "output": str(arguments.output),
         "opset": opset_of(result.model),
@@ -74,7 +77,7 @@ def optimize(arguments: Namespace) -> Report:
 
 def check(arguments: Namespace) -> Report:
     feed = _feed(arguments)
-    result = api.check(arguments.model, arguments.other, backend=arguments.backend, feed=feed)
+    result = api.check(_model(arguments), arguments.other, backend=arguments.backend, feed=feed)
     lines = [f"{'ok' if output.ok else 'DIFFERS':8}{output}" for output in result.outputs]
     verdict = f"Checked: {result}." if result.ok else "The results differ."
     return Report("\n".join([*lines, verdict]), _check_data(result), result.ok)
@@ -86,7 +89,10 @@ def compile_(arguments: Namespace) -> Report:
     output = arguments.output or Path(arguments.model.name).with_suffix(".gopt")
     _require_distinct(output, arguments.model)
     with about(arguments.model):
-        built = build_bundle(api.load(arguments.model), arguments.arch, output, arguments.dump)
+        Source(arguments.model).require_apart(output)
+        built = build_bundle(
+            Source(_model(arguments)).load(), arguments.arch, output, arguments.dump
+        )
     blocks = []
     for arch, target in built.items():
         rows = [(arch, "Launches", "VGPRs", "Spilled", "LDS bytes", "Matrix", "128-bit")]
@@ -102,8 +108,9 @@ def compile_(arguments: Namespace) -> Report:
 def run(arguments: Namespace) -> Report:
     _require_distinct(arguments.output, arguments.model, arguments.feed)
     feed = read_feed(arguments.feed)
-    program = api.compile(arguments.model, backend=arguments.backend)
     with about(arguments.model):
+        Source(arguments.model).require_apart(arguments.output)
+        program = api.compile(_model(arguments), backend=arguments.backend)
         results = program.run(feed)
         write_arrays(arguments.output, results)
     outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
@@ -125,7 +132,7 @@ def bench(arguments: Namespace) -> Report:
 
     feed, gpu = _feed(arguments), gpu_named(arguments.arch) if arguments.arch else None
     with about(arguments.model):
-        timings = timing.bench(Source(arguments.model), feed, gpu, arguments.seconds)
+        timings = timing.bench(Source(_model(arguments)), feed, gpu, arguments.seconds)
     inputs = ", ".join(f"{printable(name)} {shape}" for name, shape in timings.shapes.items())
     backends = [(name, f"{seconds * 1e3:,.3f}") for name, seconds in timings.backends.items()]
     kernels = sorted(timings.kernels.items(), key=lambda item: -item[1].seconds)
@@ -155,6 +162,12 @@ def rules(arguments: Namespace) -> Report:
     )
     data = {"rules": [entry._asdict() for entry in entries]}
     return Report(reference_page().rstrip() if arguments.markdown else text, data)
+
+
+def _model(arguments: Namespace) -> ModelLike:
+    """The path itself where that will do, since ONNX Runtime can then read the file directly."""
+    chosen = {name: getattr(arguments, name) for name in ("signature", "inputs", "outputs")}
+    return api.load(arguments.model, **chosen) if any(chosen.values()) else arguments.model
 
 
 def _feed(arguments: Namespace) -> dict[str, Any] | None:

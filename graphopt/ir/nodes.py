@@ -14,6 +14,11 @@ from graphopt.errors import quote
 COMPOSITE_DOMAIN = "graphopt"
 """Holds fused operators that the model's opset lacks. It never reaches a saved model."""
 
+TENSORFLOW_DOMAIN = "graphopt.tensorflow"
+"""Holds AddN, as local functions, from the TensorFlow reader until the optimizer spells it."""
+
+TENSORFLOW_PRODUCER = "graphopt, from TensorFlow"
+
 RANDOM_OPS = frozenset(
     {
         "Bernoulli",
@@ -35,6 +40,10 @@ def op_of(node: ir.Node | None) -> str:
     return node.op_type if not domain or domain == COMPOSITE_DOMAIN else f"{domain}.{node.op_type}"
 
 
+def is_add_n(node: ir.Node) -> bool:
+    return node.domain == TENSORFLOW_DOMAIN and node.op_type == f"AddN{len(node.inputs)}"
+
+
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that produces `value`, if it is one of `ops`."""
     node = value.producer() if value is not None else None
@@ -48,6 +57,14 @@ def attr(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def attrs(node: ir.Node) -> dict[str, Any]:
     return {name: found.value for name, found in node.attributes.data.items()}
+
+
+def attribute_of(name: str, value: Any) -> ir.Attr:
+    if isinstance(value, int):
+        return ir.AttrInt64(name, value)
+    if isinstance(value, list | tuple) and all(isinstance(item, int) for item in value):
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

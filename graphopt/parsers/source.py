@@ -3,34 +3,50 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError
+from graphopt.errors import GraphoptError, about
 from graphopt.files import PathLike
 from graphopt.ir.extras import copy_model
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
 from graphopt.parsers.onnx import read_file, read_proto
-from graphopt.parsers.onnx.formats import is_binary
 from graphopt.parsers.onnx.strings import with_valid_strings
+from graphopt.parsers.tensorflow.ends import Ends
+from graphopt.parsers.tensorflow.formats import find_model
+from graphopt.parsers.text import is_binary
 
 ModelLike = ir.Model | onnx.ModelProto | PathLike
 
 
 class Source:
-    def __init__(self, model: ModelLike) -> None:
+    def __init__(self, model: ModelLike, signature: str | None = None) -> None:
         if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
             raise GraphoptError(
                 f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"
             )
-        self._model = model
+        self._model, self._signature = model, signature
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
 
-    def load(self) -> ir.Model:
-        """A sorted, valid copy that the caller may change."""
+    @cached_property
+    def tensorflow(self) -> tuple[Path, str] | None:
+        """The file and the kind of its message, if this is a TensorFlow model."""
+        with about(self.path):
+            return self.path and find_model(self.path)
+
+    def load(self, ends: Ends | None = None) -> ir.Model:
+        """A sorted, valid copy that the caller may change. `ends` is for TensorFlow alone."""
+        with about(self.path):
+            if self._signature is not None and "SavedModel" not in (self.tensorflow or ()):
+                raise GraphoptError("only a TensorFlow SavedModel has signatures")
+            if self.tensorflow:
+                from graphopt.parsers.tensorflow.reader import read_model
+
+                return read_model(*self.tensorflow, self._signature, ends or Ends())
         if isinstance(self._model, onnx.ModelProto):
             return read_proto(with_valid_strings(self._model))
         if isinstance(self._model, ir.Model):
@@ -43,6 +59,15 @@ class Source:
     def binary_file(self) -> Path | None:
         """The file, if another runtime can read it without our help."""
         try:
-            return self.path if self.path and self.path.is_file() and is_binary(self.path) else None
+            readable = self.path and not self.tensorflow and self.path.is_file()
+            return self.path if self.path and readable and is_binary(self.path) else None
         except OSError:
             return None
+
+    def require_apart(self, output: PathLike) -> None:
+        """An ONNX file may be replaced by its optimized self; a TensorFlow one would be lost."""
+        if self.tensorflow and Path(output).exists():
+            file, kind = self.tensorflow
+            parts = [file, *(file.parent.glob("variables/*") if kind == "SavedModel" else ())]
+            if any(part.exists() and part.samefile(output) for part in parts):
+                raise GraphoptError("the output would overwrite this input")

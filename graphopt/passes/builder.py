@@ -10,7 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir.infer import Analysis
-from graphopt.ir.nodes import COMPOSITE_DOMAIN, all_graphs, attrs, schema_of, use_count
+from graphopt.ir.nodes import (
+    COMPOSITE_DOMAIN,
+    all_graphs,
+    attribute_of,
+    attrs,
+    schema_of,
+    use_count,
+)
 from graphopt.ir.weights import Tensor, dims_of, stored_bytes
 from graphopt.passes.editing import Names, detach, is_weight, small_tensor_key
 from graphopt.passes.numbering import Numbering
@@ -78,7 +85,7 @@ class Builder(Analysis):
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        converted = [_attribute(name, v) for name, v in attributes.items() if v is not None]
+        converted = [attribute_of(name, v) for name, v in attributes.items() if v is not None]
         values = [ir.Value(name=self.names.fresh(op_type.lower())) for _ in range(outputs)]
         self.adopt(ir.Node(domain, op_type, inputs, converted, outputs=values, name=""))
         return values
@@ -156,11 +163,3 @@ class Builder(Analysis):
         standard = self.opset in _COMPOSITE_OPSETS[composite]
         domain = "" if standard else COMPOSITE_DOMAIN
         return self.make(composite, inputs, attributes, domain=domain)[0]
-
-
-def _attribute(name: str, value: Any) -> ir.Attr:
-    if isinstance(value, int):
-        return ir.AttrInt64(name, value)
-    if isinstance(value, list | tuple) and all(isinstance(item, int) for item in value):
-        return ir.AttrInt64s(name, value)
-    return ir.convenience.convert_attribute(name, value)

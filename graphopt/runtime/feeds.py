@@ -37,6 +37,11 @@ class Signature:
         """The feed, with Python numbers and lists made arrays. Arrays are never converted."""
         if not isinstance(feed, Mapping):
             raise GraphoptError("a feed is a dict from input names to tensors")
+        # TensorFlow's tensor "x:0" goes by "x" too.
+        short = {
+            name[:-2]: name for name in self._ports if name.endswith(":0") and name not in feed
+        }
+        feed = {n if n in self._ports else short.get(n, n): value for n, value in feed.items()}
         expected = listing([quote(name) for name, port in self._ports.items() if port.required])
         for name in feed:
             if name not in self._ports:

@@ -6,11 +6,20 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape, ShapeConflict, Symbol, least_for_positive, symbol
+from graphopt.ir.dims import (
+    Shape,
+    ShapeConflict,
+    Symbol,
+    at_most,
+    least_for_positive,
+    maximum,
+    symbol,
+)
 from graphopt.ir.facts import UNKNOWN, Fact, Facts, declared_dtype
+from graphopt.ir.infer.elementwise import add_n
 from graphopt.ir.infer.registry import INFERENCES, Result
 from graphopt.ir.infer.standard import infer_by_schema
-from graphopt.ir.nodes import attr, op_of, opset_of, schema_of, subgraphs
+from graphopt.ir.nodes import attr, is_add_n, made_by, op_of, opset_of, reads, schema_of, subgraphs
 from graphopt.ir.polynomial import Atom, Dim, Expr, low, substitute, symbols_of
 
 _LONGEST_SIZE = 400
@@ -100,6 +109,8 @@ class Analysis(Facts):
         super().forget(node)
 
     def _operator(self, node: ir.Node) -> Result | Fact | list[Result]:
+        if is_add_n(node):
+            return add_n(self, node)
         if not self.is_standard(node):
             known = INFERENCES.get(op_of(node)) if node.domain and node.inputs else None
             return (
@@ -146,7 +157,27 @@ class Analysis(Facts):
             scalar = value is body.inputs[0] and value.shape is not None and not len(value.shape)
             self._record(value, Result(dtype, () if scalar else None))
         carried = self._carry(body, node.inputs[2:], body.inputs[2:], body.outputs[1:])
-        return carried + [Result(self.dtype(value)) for value in body.outputs[1 + len(carried) :]]
+        trips, pieces = self.trip_count(node), body.outputs[1 + len(carried) :]
+        if trips is None or not at_most(1, trips):
+            # With no trips, a runtime knows only what the body declares.
+            shapes = [declared_shape(value) for value in pieces]
+            shapes = [
+                shape and [x if isinstance(x, int) else None for x in shape] for shape in shapes
+            ]
+        else:
+            outer = symbols_of(*(size for value in reads(node) for size in self.shape(value) or ()))
+            found = map(self.shape, pieces)
+            shapes = [s and [x if symbols_of(x) <= outer else None for x in s] for s in found]  # type: ignore[misc]
+        stacks = [None if shape is None else [trips, *shape] for shape in shapes]
+        return carried + list(map(Result, map(self.dtype, pieces), stacks))
+
+    def trip_count(self, loop: ir.Node) -> Dim | None:
+        """Of a Loop that nothing ends early."""
+        (body,), limit = subgraphs(loop), self.dims(loop.inputs[0])
+        copy = made_by(body.outputs[0], "Identity") if body.outputs else None
+        starts = loop.inputs[1] is None or self.ints(loop.inputs[1]) == (1,)
+        goes_on = copy is not None and copy.inputs[0] is body.inputs[1]
+        return maximum(limit[0], 0) if limit and starts and goes_on else None
 
     def _scan(self, node: ir.Node, body: ir.Graph) -> list[Result]:
         states = len(node.inputs) - attr(node, "num_scan_inputs")

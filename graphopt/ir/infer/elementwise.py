@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphopt.ir import dims
 from graphopt.ir.dims import Shape, ShapeConflict, at_most, differ
 from graphopt.ir.facts import MOST_TRACKED, TRACKED_TYPES, Data, Facts, all_ints
-from graphopt.ir.infer.registry import Result, broadcast_shapes, data_array, infers
+from graphopt.ir.infer.registry import Result, broadcast_shapes, data_array, infers, unify
 from graphopt.ir.nodes import attr
 from graphopt.ir.ops import BINARY, COMPARISONS, PREDICATES, UNARY
 from graphopt.ir.polynomial import Dim, divide_exactly, is_nonnegative, low
@@ -73,6 +73,15 @@ def elementwise(facts: Facts, node: ir.Node) -> Result:
         data = _map(facts, node, shape, lambda *xs: None if None in xs else compute(*xs))
         return Result(dtype, shape, _in_range(data, dtype))
     return Result(dtype, shape)
+
+
+def add_n(facts: Facts, node: ir.Node) -> Result:
+    """The addends have one shape, which each may know a different part of."""
+    shapes = [shape for value in node.inputs if (shape := facts.shape(value)) is not None]
+    if len(set(map(len, shapes))) > 1:
+        raise ShapeConflict("its addends differ in rank")
+    sizes = [reduce(partial(unify, facts), sizes) for sizes in zip(*shapes)]
+    return Result(facts.dtype(node.inputs[0]), sizes if shapes else None)
 
 
 @infers("Where")

@@ -14,8 +14,10 @@ from graphopt.errors import GraphoptError, about, cause
 from graphopt.files import PathLike
 from graphopt.ir.weights import WeightFile
 from graphopt.parsers.onnx.reader import read_proto
-from graphopt.parsers.onnx.scan import CutOff, without_weights
 from graphopt.parsers.onnx.strings import parse_model
+from graphopt.parsers.onnx.tensors import IN_PLACE_KEY
+from graphopt.parsers.scan import TENSOR, CutOff, Layout, Routes, without_weights
+from graphopt.parsers.text import code_of, is_binary
 
 _IMPOSTORS = {
     rb"version https://git-lfs": "it is a Git LFS pointer, not the model; run 'git lfs pull'",
@@ -25,10 +27,14 @@ _IMPOSTORS = {
     rb"PK\x03\x04": "it is a zip archive (a PyTorch checkpoint, perhaps), not an ONNX model",
 }
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_COMMENTS = re.compile(r"(?m)^\s*#.*$")
-_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"')
-_DEEPEST_TEXT = 200
+_ROUTES: Routes = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: TENSOR},
+    "node": {5: "attribute"},
+    "attribute": {5: TENSOR, 6: "graph", 10: TENSOR, 11: "graph"},
+}
+_RAW_DATA_FIELD = 9
 
 
 def read_file(path: PathLike) -> ir.Model:
@@ -44,11 +50,6 @@ def read_file(path: PathLike) -> ir.Model:
         return read_proto(proto, source)
 
 
-def is_binary(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_CONTROL_BYTES.search(file.read(512)))
-
-
 def _parse(path: Path, size: int) -> onnx.ModelProto:
     if not size:
         raise GraphoptError("the file is empty")
@@ -62,7 +63,7 @@ def _parse(path: Path, size: int) -> onnx.ModelProto:
 
 def _parse_binary(data: mmap.mmap) -> onnx.ModelProto:
     try:
-        return parse_model(without_weights(data))
+        return parse_model(without_weights(data, Layout("model", _ROUTES, _RAW_DATA_FIELD, _note)))
     except CutOff:
         raise GraphoptError(
             f"the file ends after {len(data):,} bytes, in the middle of the model: "
@@ -75,8 +76,7 @@ def _parse_binary(data: mmap.mmap) -> onnx.ModelProto:
 def _parse_text(data: bytes) -> onnx.ModelProto:
     try:
         text = data.decode("utf-8-sig")
-        code = _COMMENTS.sub("", text).lstrip()
-        _refuse_deep_nesting(code)
+        code = code_of(text)
         if code.startswith("{"):
             form = "json"
         elif re.match(r"\w+\s*[:{]", code):
@@ -90,10 +90,7 @@ def _parse_text(data: bytes) -> onnx.ModelProto:
         raise GraphoptError(f"not an ONNX model in binary or text form: {cause(error)}") from None
 
 
-def _refuse_deep_nesting(code: str) -> None:
-    """The text parsers recurse, and one of them in C++, where an overflow is a crash."""
-    depth = 0
-    for bracket in re.findall(r"[(){}]", _STRINGS.sub("", code)):
-        depth += 1 if bracket in "({" else -1
-        if depth > _DEEPEST_TEXT:
-            raise ValueError(f"brackets are nested more than {_DEEPEST_TEXT} deep")
+def _note(offset: int, length: int) -> bytes:
+    note = onnx.TensorProto()
+    note.external_data.add(key=IN_PLACE_KEY, value=f"{offset},{length}")
+    return note.SerializeToString()

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, cause, quote
 from graphopt.ir.weights import FileTensor, ProtoTensor, SparseTensor, Tensor, WeightFile
-from graphopt.parsers.onnx.scan import IN_PLACE_KEY
+
+IN_PLACE_KEY = "graphopt.in_place"
+"""An `external_data` key whose value is "offset,length" within the model file itself."""
 
 _MOST_HELD_FILES = 64
 _MOST_ELEMENTS = 1 << 48

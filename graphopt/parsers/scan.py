@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import mmap
-
-import onnx
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from graphopt.ir.weights import SMALL_BYTES
 from graphopt.ir.wire import LENGTH_DELIMITED, Bytes, field_header, read_varint
 
-IN_PLACE_KEY = "graphopt.in_place"
-"""An `external_data` key whose value is "offset,length" within the model file itself."""
+TENSOR = "tensor"
+Routes = Mapping[str, Mapping[int, str]]
+"""The fields through which each kind of message can reach a TENSOR."""
 
 _DEEPEST_MESSAGE = 100
-_RAW_DATA = 9
 _FIXED_WIDTHS = {1: 8, 5: 4}
-# The fields through which each kind of message can reach a tensor.
-_ROUTES: dict[str, dict[int, str]] = {
-    "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
-    "tensor": {},
-}
+
+
+class Layout(NamedTuple):
+    root: str
+    routes: Routes
+    content: int
+    """The field of a tensor that has its bytes."""
+    note: Callable[[int, int], bytes]
+    """The fields that take its place, given its offset and length."""
 
 
 class CutOff(ValueError):
     """A field promises more bytes than there are."""
 
 
-def without_weights(data: Bytes) -> bytes:
+def without_weights(data: Bytes, layout: Layout) -> bytes:
     try:
-        return _strip(data, 0, len(data), "model", 0)
+        return _strip(data, 0, len(data), layout, layout.root, 0)
     except IndexError:
         raise CutOff from None
 
 
-def _strip(data: Bytes, position: int, end: int, kind: str, depth: int) -> bytes:
+def _strip(data: Bytes, position: int, end: int, layout: Layout, kind: str, depth: int) -> bytes:
     if depth > _DEEPEST_MESSAGE:
         raise ValueError("its graphs are nested too deeply")
-    routes, pieces, kept_from = _ROUTES[kind], [], position
+    routes, pieces, kept_from = layout.routes.get(kind, {}), [], position
     while position < end:
         start = position
         tag, position = read_varint(data, position)
@@ -55,11 +55,11 @@ def _strip(data: Bytes, position: int, end: int, kind: str, depth: int) -> bytes
             if length <= SMALL_BYTES or position > end:
                 continue
             if number in routes:
-                inner = _strip(data, body, position, routes[number], depth + 1)
+                inner = _strip(data, body, position, layout, routes[number], depth + 1)
                 pieces += [data[kept_from:start], field_header(number, len(inner)), inner]
                 kept_from = position
-            elif kind == "tensor" and number == _RAW_DATA:
-                pieces += [data[kept_from:start], _note(body, length)]
+            elif kind == TENSOR and number == layout.content:
+                pieces += [data[kept_from:start], layout.note(body, length)]
                 kept_from = position
                 _release_pages(data)
         else:
@@ -74,9 +74,3 @@ def _release_pages(data: Bytes) -> None:
     """Touching one byte of a mapped file can bring in megabytes, which count as our memory."""
     if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         data.madvise(mmap.MADV_DONTNEED)
-
-
-def _note(offset: int, length: int) -> bytes:
-    note = onnx.TensorProto()
-    note.external_data.add(key=IN_PLACE_KEY, value=f"{offset},{length}")
-    return note.SerializeToString()

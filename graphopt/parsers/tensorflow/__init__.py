@@ -1,0 +1,1 @@
+"""The TensorFlow reader, which needs no TensorFlow."""

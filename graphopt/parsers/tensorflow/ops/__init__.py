@@ -1,0 +1,18 @@
+"""Each TensorFlow operator in ONNX's terms, one family a file."""
+
+from graphopt.parsers.tensorflow.ops import (  # noqa: F401  (Importing a family registers it.)
+    control,
+    detection,
+    elementwise,
+    images,
+    indexing,
+    lists,
+    loops,
+    network,
+    reductions,
+    segments,
+    shapes,
+    signals,
+    sources,
+    windows,
+)

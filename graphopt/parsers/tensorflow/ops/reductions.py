@@ -1,0 +1,106 @@
+"""Reductions, searches and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnx_ir import Value
+
+from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.parsers.tensorflow.registry import converts
+from graphopt.parsers.tensorflow.tensors import (
+    INT32,
+    INT64,
+    TypeCode,
+)
+
+
+def _reduced(b: Builder, op: str, x: Value, axes: Value, keep_dims: bool) -> Value:
+    """No axes means no reduction, where ONNX's default is to reduce them all."""
+    if (chosen := b.ints(axes)) is None:
+        return b.op(op, x, b.vector(axes), keepdims=int(keep_dims), noop_with_empty_axes=1)
+    return b.op(op, x, chosen, keepdims=int(keep_dims)) if chosen else x
+
+
+@converts("Max", "Mean", "Min", "Prod", "Sum")
+def reduction(b: Builder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
+    return _reduced(b, f"Reduce{op}", x, axes, keep_dims)
+
+
+@converts("All", "Any")
+def quantifier(b: Builder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
+    """Counting is right for an empty axis too."""
+    counted = b.cast(b.Not(x) if op == "All" else x, Type.INT32)
+    count = _reduced(b, "ReduceSum", counted, axes, keep_dims)
+    return b.Equal(count, 0) if op == "All" else b.Greater(count, 0)
+
+
+@converts("EuclideanNorm")
+def euclidean_norm(b: Builder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+    return b.Sqrt(_reduced(b, "ReduceSum", b.Mul(x, x), axes, keep_dims))
+
+
+@converts("L2Loss")
+def l2_loss(b: Builder, x: Value) -> Value:
+    return b.Div(b.ReduceSumSquare(x, keepdims=0), 2)
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(
+    b: Builder, x: Value, axis: Value, *, op: str, output_type: TypeCode = INT64
+) -> Value:
+    x = b.cast(x, Type.INT32) if b.dtype(x) == Type.BOOL else x
+    return b.cast(b.op(op, x, axis=b.number(axis, "the axis"), keepdims=0), output_type.onnx)
+
+
+@converts("TopKV2")
+def top_k(
+    b: Builder, x: Value, k: Value, *, sorted: bool = True, index_type: TypeCode = INT32
+) -> list[Value]:
+    values, places = b.make("TopK", [x, b.vector(k)], {}, 2)
+    return [values, b.cast(places, index_type.onnx)]
+
+
+@converts("InTopKV2")
+def in_top_k(b: Builder, scores: Value, targets: Value, k: Value) -> Value:
+    """Ties are all in. A row with a score that is not finite, or a target out of range, is out."""
+    classes = b.count_to(b.size_along(scores, 1))
+    is_target = b.Equal(b.Unsqueeze(b.cast(targets), [1]), classes)
+    own = b.ReduceMax(b.Where(is_target, scores, -math.inf), [1])
+    better = b.ReduceSum(b.cast(b.Greater(scores, own)), [1], keepdims=0)
+    finite = quantifier(b, b.Less(b.Abs(b.Sub(scores, own)), math.inf), b.constant(1), op="All")
+    return b.And(b.Less(better, b.cast(k)), finite)
+
+
+@converts("Cumsum")
+def cumsum(
+    b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    return b.CumSum(x, axis, exclusive=int(exclusive), reverse=int(reverse))
+
+
+@converts("LowerBound", "UpperBound")
+def search_sorted(
+    b: Builder, rows: Value, values: Value, *, op: str, out_type: TypeCode = INT32
+) -> Value:
+    test = "Less" if op == "LowerBound" else "LessOrEqual"
+    before = b.op(test, b.Unsqueeze(rows, [1]), b.Unsqueeze(values, [2]))
+    return b.ReduceSum(b.cast(before, out_type.onnx), [2], keepdims=0)
+
+
+@converts("Bucketize")
+def bucketize(b: Builder, x: Value, *, boundaries: Sequence[float]) -> Value:
+    wide = Type.DOUBLE if b.dtype(x) == Type.DOUBLE else Type.FLOAT
+    below = b.Less(b.Unsqueeze(b.cast(x, wide), [-1]), b.constant(boundaries, wide))
+    return b.Sub(len(boundaries), b.ReduceSum(b.cast(below, Type.INT32), [-1], keepdims=0))
+
+
+@converts("Bincount")
+def bincount(b: Builder, x: Value, size: Value, weights: Value) -> Value:
+    """Empty weights stand for ones, and values from `size` on are dropped."""
+    dtype, places = b.type_of(weights), b.Min(b.vector(x), b.cast(size))
+    ones = b.filled(1, dtype, b.Sub(b.Size(x), b.Size(weights)))
+    amounts = b.Concat(b.Reshape(weights, [-1]), ones, axis=0)
+    counts = b.ScatterElements(b.filled(0, dtype, b.Add(size, 1)), places, amounts, reduction="add")
+    return b.Slice(counts, [0], [-1])

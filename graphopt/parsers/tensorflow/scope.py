@@ -1,0 +1,135 @@
+"""Converts the nodes that some results need, and carries along what could not be converted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from graphopt import progress
+from graphopt.errors import GraphoptError, UnsupportedError, cause, quote
+from graphopt.ir.dims import ShapeConflict
+from graphopt.ir.weights import Tensor, WeightFile
+from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.parsers.tensorflow.graph import Body, Node, Ref, in_order
+from graphopt.parsers.tensorflow.registry import CONVERTERS
+
+DEEPEST_CALL = 48
+MOST_NODES = 2_000_000
+WRITES_VARIABLE = re.compile(
+    r"Assign.*|(Resource)?(Sparse)?Apply.*|ResourceScatter.*|Scatter(Nd)?(Add|Sub|Update)"
+)
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A value that could not be made. That is an error only if an output needs it."""
+
+    causes: frozenset[tuple[str, str, str]]
+    """The operator, the reason, and the node."""
+
+    @staticmethod
+    def among(*values: object) -> Missing | None:
+        found = [value.causes for value in values if isinstance(value, Missing)]
+        return Missing(max(found, key=len).union(*found)) if found else None
+
+
+Made = dict[str, Sequence[Any] | Missing]
+"""The outputs of each node."""
+
+
+class Scope:
+    def __init__(self, b: Builder, file: WeightFile, variable: Callable[[Node], Tensor]) -> None:
+        self.b, self.file, self.variable = b, file, variable
+        self.node = Node("", "")
+        """The one at hand."""
+        self._depth = self._converted = 0
+
+    def call(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
+        return self.results(body, arguments, self.evaluate(body, arguments))
+
+    def results(self, body: Body, arguments: Sequence[Any], made: Made) -> list[Any]:
+        given = dict(zip(body.parameters, arguments))
+        ordered: Iterable[Node] = body.nodes.values()
+        if not body.is_function:
+            ordered = in_order(body.nodes, body.results, given, controls=True)
+        writers = [
+            _missing(node, "it changes a variable; export the model for inference")
+            for node in ordered
+            if WRITES_VARIABLE.fullmatch(node.op)
+        ]
+        results = (_lookup(body, ref, given, made) for ref in body.results)
+        return [Missing.among(value, *writers) or value for value in results]
+
+    def evaluate(self, body: Body, arguments: Sequence[Any]) -> Made:
+        if len(arguments) != len(body.parameters):
+            raise GraphoptError(f"{len(arguments)} arguments are given for {len(body.parameters)}")
+        if self._depth >= DEEPEST_CALL:
+            raise GraphoptError(f"calls are nested more than {DEEPEST_CALL} deep")
+        made: Made = {}
+        given, caller = dict(zip(body.parameters, arguments)), self.node
+        order = in_order(body.nodes, body.results, given)
+        self._depth += 1
+        try:
+            for done, node in enumerate(order):
+                if self._depth == 1 and not done % 256:
+                    progress.report("converting", done, len(order))
+                inputs = [_lookup(body, ref, given, made) for ref in node.inputs]
+                made[node.name] = self._convert(node, inputs)
+        finally:
+            self.node, self.b.stem, self._depth = caller, caller.name, self._depth - 1
+        return made
+
+    def missing(self, reason: str) -> Missing:
+        return _missing(self.node, reason)
+
+    def _convert(self, node: Node, inputs: list[Any]) -> Sequence[Any] | Missing:
+        self._converted += 1
+        if self._converted > MOST_NODES:
+            raise GraphoptError(f"with its calls inlined, the graph has over {MOST_NODES:,} nodes")
+        self.node, self.b.stem, converter = node, node.name, CONVERTERS.get(node.op)
+        try:
+            if converter is None:
+                raise UnsupportedError("")
+            keywords = converter.keywords(node)
+            if converter.takes != "scope" and (missing := Missing.among(*inputs)):
+                return missing
+            if converter.takes == "tensors" and not all(isinstance(x, ir.Value) for x in inputs):
+                raise UnsupportedError("an input is a list or is complex")
+            first = self if converter.takes == "scope" else self.b
+            results = converter.function(first, *inputs, **keywords)
+        except UnsupportedError as error:
+            return Missing.among(*inputs, _missing(node, str(error))) or ()
+        except _Located:
+            raise
+        except (
+            GraphoptError,
+            ShapeConflict,
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+        ) as error:
+            raise _Located(f"{node}: {cause(error)}") from None
+        return results if isinstance(results, list | tuple | Missing) else [results]
+
+
+class _Located(GraphoptError):
+    """Its message already names the node."""
+
+
+def _lookup(body: Body, ref: Ref, given: Mapping[Ref, Any], made: Made) -> Any:
+    if ref in given:
+        return given[ref]
+    if isinstance(outputs := made[ref.node], Missing):
+        return outputs
+    if ref.output >= len(outputs):
+        return _missing(body.nodes[ref.node], f"its output {ref.output} is read")
+    return outputs[ref.output]
+
+
+def _missing(node: Node, reason: str) -> Missing:
+    return Missing(frozenset({(node.op, reason, quote(node.name))}))

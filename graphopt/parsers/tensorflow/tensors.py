@@ -1,0 +1,94 @@
+"""TensorFlow's types, shapes and constants, as ONNX's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError, UnsupportedError
+from graphopt.ir.weights import FileTensor, Tensor, WeightFile, derive, tensor_of
+from graphopt.parsers.tensorflow.schema import REFERENCE, TYPE_NAMES
+
+Declared = tuple[int | None, ...] | None
+"""A shape, with None for an unknown size or an unknown rank."""
+
+_LARGEST_FILLED = 2 << 30
+_MOST_AXES = 64
+_LISTS = {
+    "BFLOAT16": "half_val",
+    "BOOL": "bool_val",
+    "DOUBLE": "double_val",
+    "FLOAT": "float_val",
+    "FLOAT16": "half_val",
+    "INT64": "int64_val",
+    "STRING": "string_val",
+    "UINT32": "uint32_val",
+    "UINT64": "uint64_val",
+} | dict.fromkeys(("INT8", "INT16", "INT32", "UINT8", "UINT16"), "int_val")
+
+
+class TypeCode(int):
+    """One of TensorFlow's element types."""
+
+    @property
+    def onnx(self) -> ir.DataType:
+        name = TYPE_NAMES[self % REFERENCE].replace("HALF", "FLOAT16")
+        if name not in _LISTS:
+            raise UnsupportedError(f"its type is {name.lower()}")
+        return ir.DataType[name]
+
+
+FLOAT32, INT32, INT64 = (TypeCode(TYPE_NAMES.index(name)) for name in ("FLOAT", "INT32", "INT64"))
+
+
+def shape_of(proto: Any) -> Declared:
+    return None if proto.unknown_rank else tuple(x.size if x.size >= 0 else None for x in proto.dim)
+
+
+def static_shape_of(proto: Any) -> tuple[int, ...]:
+    shape = tuple(size.size for size in proto.dim)
+    if min(shape, default=0) < 0 or len(shape) > _MOST_AXES:
+        raise GraphoptError(f"a tensor cannot have shape {list(shape[:_MOST_AXES])}")
+    return shape
+
+
+def listed_values(proto: Any) -> np.ndarray[Any, Any]:
+    """The last of them repeats to fill the shape."""
+    dtype = TypeCode(proto.dtype).onnx
+    values = list(getattr(proto, _LISTS[dtype.name]))
+    if dtype == ir.DataType.STRING:
+        return np.array(values or [b""], object)
+    if _LISTS[dtype.name] == "half_val":
+        return np.array(values or [0]).astype(np.uint16).view(dtype.numpy())
+    return np.array(
+        values or [0], np.int64 if _LISTS[dtype.name] == "int_val" else dtype.numpy()
+    ).astype(dtype.numpy())
+
+
+def read_tensor(proto: Any, file: WeightFile) -> Tensor:
+    dtype, shape = TypeCode(proto.dtype).onnx, static_shape_of(proto.tensor_shape)
+    count = math.prod(shape)
+    if proto.in_place or proto.tensor_content:
+        if dtype == ir.DataType.STRING:
+            raise UnsupportedError("its strings are packed")
+        offset, length = proto.in_place or (0, len(proto.tensor_content))
+        if length != count * dtype.itemsize:
+            raise GraphoptError(f"{length} bytes do not fill shape {list(shape)}")
+        if proto.in_place:
+            return FileTensor(file, offset, dtype, shape)
+        return ir.Tensor(np.frombuffer(proto.tensor_content, dtype.numpy()).reshape(shape), dtype)
+    values = listed_values(proto)
+    if len(values) > max(count, 1):
+        raise GraphoptError(f"{len(values)} values do not fit shape {list(shape)}")
+    if count * values.itemsize > _LARGEST_FILLED:
+        raise UnsupportedError("its last value repeats to fill more than 2 GiB")
+
+    def filled() -> np.ndarray[Any, Any]:
+        whole = np.full(count, values[-1], values.dtype)
+        whole[: len(values)] = values[:count]
+        return whole.reshape(shape)
+
+    return tensor_of(filled()) if dtype == ir.DataType.STRING else derive(filled, [], dtype, shape)
