@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from graphopt.passes.cleanup import SHARE_WEIGHTS
+from graphopt.passes.layout import CHOOSE_LAYOUT
 from graphopt.passes.rule import ANY_OP, Exactness
 from graphopt.passes.rules import RULES
 
@@ -44,6 +45,8 @@ def catalog() -> list[Entry]:
     ]
     law = "Initializers with the same type, shape and bytes are stored once."
     entries.append(Entry(SHARE_WEIGHTS, "duplicates", [], Exactness.BITWISE.value, law))
+    law = "Nodes between convolutions go from NHWC to NCHW where a minimum cut says that it pays."
+    entries.append(Entry(CHOOSE_LAYOUT, "transposes", [], Exactness.ROUNDING.value, law))
     return sorted(entries, key=lambda entry: entry.family)
 
 

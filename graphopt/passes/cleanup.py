@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphopt.ir.dims import Symbol
 from graphopt.ir.extras import ANNOTATION_KEY
 from graphopt.ir.facts import Facts
-from graphopt.ir.nodes import all_graphs, defined_values, use_count, walk
+from graphopt.ir.nodes import TENSORFLOW_DOMAIN, all_graphs, defined_values, use_count, walk
 from graphopt.ir.polynomial import Dim, atom_of
 from graphopt.ir.weights import SparseTensor, Tensor, digest, dims_of, leading_bytes
 from graphopt.passes.editing import is_weight
@@ -62,6 +62,8 @@ def remove_unused_functions(model: ir.Model) -> None:
                 pending.append(model.functions[callee].graph)
     for identifier in set(model.functions) - called:
         del model.functions[identifier]
+    if not any(domain == TENSORFLOW_DOMAIN for domain, _, _ in model.functions):
+        model.opset_imports.pop(TENSORFLOW_DOMAIN, None)
 
 
 def annotate_shapes(model: ir.Model, facts: Facts) -> None:

@@ -17,6 +17,7 @@ from graphopt.passes.builder import Builder
 from graphopt.passes.driver import Driver
 from graphopt.passes.editing import Names, make_names_unique
 from graphopt.passes.half import convert_to_half
+from graphopt.passes.layout import CHOOSE_LAYOUT, choose_layout
 from graphopt.passes.opsets.conversion import convert_opset, require_convertible
 from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Exactness, Phase, Rule
@@ -56,6 +57,8 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
         _rewrite(builder, trace, phase)
         if phase is Phase.SIMPLIFY:
             builder.rule_out_small_inputs()
+            if CHOOSE_LAYOUT not in options.skip:
+                choose_layout(builder, trace)
     if options.fp16:
         convert_to_half(builder)
         builder = prepare(model, options)
@@ -118,7 +121,7 @@ def _reason_to_leave_alone(model: ir.Model) -> str | None:
 
 
 def _require_known_rules(options: Options) -> None:
-    known = [*RULES, *(rule.name for rule in options.rules), cleanup.SHARE_WEIGHTS]
+    known = [*RULES, *(rule.name for rule in options.rules), cleanup.SHARE_WEIGHTS, CHOOSE_LAYOUT]
     for name in sorted(options.skip.difference(known)):
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"; did you mean {quote(close[0])}?" if close else ""

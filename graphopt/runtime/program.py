@@ -55,7 +55,7 @@ def make_program(model: ir.Model, backend: str, *, fallback: bool) -> Program:
     program = Program()
     program._signature = Signature(model)
     if backend == "onnxruntime" or (backend == "auto" and not has_gpu()):
-        optimize_in_place(model, Options())
+        optimize_in_place(model, Options(target="onnxruntime"))
         program.backend, program.device, program.fallbacks = "onnxruntime", "cpu", {}
         program._execute = WholeModelRunner(model).run
         return program

@@ -159,7 +159,7 @@ class _Conversion:
         return ir.Value(name=name, type=ir.TensorType(dtype), shape=known)
 
     def _description(self, ref: Ref) -> tuple[ir.DataType, Sequence[int | str | None] | None]:
-        """Of a placeholder; or of an inner tensor, by converting what precedes it if that can be."""
+        """An inner tensor is described by converting what precedes it, if that can be done."""
         before = in_order(self._nodes, [ref])
         node = before[-1]
         if node.op.startswith("Placeholder") and isinstance(node.attributes.get("dtype"), TypeCode):

@@ -6,6 +6,7 @@ from graphopt.passes.rule import RULES
 from graphopt.passes.rules import constants  # noqa: F401
 from graphopt.passes.rules import no_ops  # noqa: F401
 from graphopt.passes.rules import duplicates  # noqa: F401
+from graphopt.passes.rules import sums  # noqa: F401
 from graphopt.passes.rules import (  # noqa: F401
     activations,
     arithmetic,
@@ -17,6 +18,7 @@ from graphopt.passes.rules import (  # noqa: F401
     linear,
     norms,
     pads,
+    recurrent,
     reshapes,
     resize,
     rotary,

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphopt.ir.infer.network import scales_per_group
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
+from graphopt.passes import spelling
 from graphopt.passes.builder import Builder
 from graphopt.passes.matching import (
     Product,
@@ -57,6 +58,29 @@ def center_before_scaling(b: Builder, *_: ir.Value) -> Outcome:
                     result = b.op("Add" if sign > 0 else "Sub", result, rest)
                 return result
     return None
+
+
+@rule("Max", "Sub", exactness=_ROUNDING, phase=Phase.FUSE)
+def variance_by_moments(b: Builder, *operands: ir.Value) -> Outcome:
+    """mean(x²) - mean(x)² = mean((x - mean(x))²), which needs no Max to keep it from below 0."""
+    if op_of(b.node) == "Max":
+        pairs = both_orders(*operands) if len(operands) == 2 else ()
+        means = (
+            kept_reduction(b, x, "ReduceMean") for x, y in pairs if b.scalar(y) == 0 == b.rank(y)
+        )
+        square = next((made_by(mean[0], "Mul") for mean in means if mean), None)
+        is_square = square and square.inputs[0] is square.inputs[1] and b.is_float(b.output)
+        return next(x for x in operands if b.scalar(x) is None) if is_square else None
+    moment, square = kept_reduction(b, operands[0], "ReduceMean"), sole(operands[1], "Mul", "Pow")
+    mean = square and kept_reduction(b, operand(square, 0), "ReduceMean")
+    if not moment or not square or not mean or mean[1] != moment[1]:
+        return None
+    x, axes = mean
+    powers = as_polynomial(b, moment[0], x), as_polynomial(b, operands[1], operand(square, 0))
+    if powers != ({2: 1}, {2: 1}) or not b.is_float(x) or b.shape(moment[0]) != b.shape(x):
+        return Decline("the terms are not the squares of a float and of its mean")
+    centered = x if _uncentered(b, x, axes) else b.Sub(x, square.inputs[0])
+    return spelling.with_axes(b, "ReduceMean", b.Mul(centered, centered), axes)
 
 
 def _signed_terms(value: ir.Value, sign: int, depth: int) -> list[tuple[int, ir.Value]]:

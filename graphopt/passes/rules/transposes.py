@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir import forms
 from graphopt.ir.dims import at_most
-from graphopt.ir.nodes import attr, made_by, op_of, operand, present
-from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
-from graphopt.passes import spelling
+from graphopt.ir.nodes import attr, made_by, op_of
+from graphopt.passes.axes import (
+    Perm,
+    can_move,
+    data_inputs,
+    in_layout,
+    is_norm_statistic,
+    transposed,
+)
 from graphopt.passes.builder import Builder
 from graphopt.passes.matching import sole
 from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 
-Perm = tuple[int, ...]
 _LARGEST_REGION = 64
-_ALONG_AXIS = ("Concat", "LogSoftmax", "Softmax")
 
 
 @rule("Transpose")
@@ -65,19 +68,15 @@ def cancel_transposes(b: Builder, x: ir.Value) -> Outcome:
     if not perm or not region:
         return None
     inside = {node.outputs[0] for node in region}
-    leaves = dict.fromkeys(v for node in region for v in _data_inputs(node) if v not in inside)
+    leaves = dict.fromkeys(v for node in region for v in data_inputs(node) if v not in inside)
     costs = [_cost(b, leaf, perm, region) for leaf in leaves]
     if None in costs or sum(filter(None, costs)) >= 1:
         return Decline("it would take as many Transposes")
-    last = len(perm) - 1
-    if (
-        any(op_of(n) == "ReduceMean" and forms.reduced_axes(b, n) == (last,) for n in region)
-        and perm[-1] != last
-    ):
+    if perm[-1] != len(perm) - 1 and any(is_norm_statistic(b, x, len(perm)) for x in region):
         return Decline("runtimes fuse a norm only on the last axis")
-    moved = {leaf: _transposed(b, leaf, perm) for leaf in leaves}
+    moved = {leaf: transposed(b, leaf, perm) for leaf in leaves}
     for node in region:
-        moved[node.outputs[0]] = _in_layout(b, node, [moved[v] for v in _data_inputs(node)], perm)
+        (moved[node.outputs[0]],) = in_layout(b, node, [moved[v] for v in data_inputs(node)], perm)
     return moved[x]
 
 
@@ -91,30 +90,11 @@ def _region(b: Builder, x: ir.Value, rank: int) -> list[ir.Node]:
         if node is None or node in found or value.is_graph_output() or b.rank(value) != rank:
             continue
         readers_inside = all(user is b.node or user in found for user in value.consumers())
-        if readers_inside and node.graph is b.graph and _can_move(b, node):
+        plain = len(node.outputs) == 1 and attr(node, "keepdims", 1)
+        if readers_inside and plain and node.graph is b.graph and can_move(b, node):
             found[node] = None
-            pending += _data_inputs(node)
+            pending += data_inputs(node)
     return list(reversed(found))
-
-
-def _can_move(b: Builder, node: ir.Node) -> bool:
-    op = op_of(node)
-    if node in b.invalid or not b.is_standard(node) or node.domain:
-        return False
-    if op in REDUCTIONS:
-        return bool(attr(node, "keepdims", 1) and forms.reduced_axes(b, node))
-    if op == "Slice":
-        return b.opset >= 10 and bool(forms.slice_cuts(b, node))
-    if op == "Pad":
-        amounts = forms.pad_amounts(b, node) or [(None, None)]
-        return forms.pad_fill(b, node) is not None and all(
-            isinstance(n, int) for pair in amounts for n in pair
-        )
-    return op in ELEMENTWISE or op in ("Clip", "Concat") or (op in _ALONG_AXIS and b.opset >= 13)
-
-
-def _data_inputs(node: ir.Node) -> list[ir.Value]:
-    return present(node) if op_of(node) in ELEMENTWISE | {"Concat"} else [operand(node, 0)]
 
 
 def _cost(b: Builder, leaf: ir.Value, perm: Perm, region: Sequence[ir.Node]) -> int | None:
@@ -133,31 +113,14 @@ def _cost(b: Builder, leaf: ir.Value, perm: Perm, region: Sequence[ir.Node]) -> 
     return (not cancels) - dies
 
 
-def _transposed(b: Builder, leaf: ir.Value, perm: Perm) -> ir.Value:
-    shape = b.shape(leaf) or ()
-    if set(shape) <= {1}:
-        return leaf
-    if len(shape) < len(perm):
-        leaf = spelling.with_axes(b, "Unsqueeze", leaf, range(len(perm) - len(shape)))
-    return b.Transpose(leaf, perm=perm)
-
-
-def _in_layout(b: Builder, node: ir.Node, data: list[ir.Value], perm: Perm) -> ir.Value:
-    """`node` on transposed operands: its axis `a` is now axis `place[a]`."""
-    op, place = op_of(node), np.argsort(perm).tolist()
-    if op in REDUCTIONS:
-        return spelling.with_axes(
-            b, op, data[0], [place[a] for a in forms.reduced_axes(b, node) or ()]
-        )
-    if op in _ALONG_AXIS:
-        return b.like(node, *data, axis=place[attr(node, "axis", -1)])
-    if op == "Slice":
-        axes = b.constant(
-            [place[axis] for axis in forms.slice_cuts(b, node) or ()], b.dtype(node.inputs[1])
-        )
-        return b.Slice(data[0], *node.inputs[1:3], axes, *node.inputs[4:])
-    if op == "Pad":
-        amounts, fill = forms.pad_amounts(b, node), forms.pad_fill(b, node)
-        assert amounts is not None and fill is not None
-        return spelling.pad(b, data[0], [amounts[axis] for axis in perm], fill)  # type: ignore[misc]
-    return b.like(node, *data, *node.inputs[len(data) :])
+@rule("Shape")
+def shape_before_transpose(b: Builder, x: ir.Value) -> Outcome:
+    """Shape(Transpose(x)) is a Gather from Shape(x), where nothing else needs the Transpose."""
+    turn = made_by(x, "Transpose")
+    perm = forms.permutation(b, turn) if turn and turn not in b.invalid else None
+    if turn is None or not perm:
+        return None
+    if x.is_graph_output() or any(op_of(node) != "Shape" for node in x.consumers()):
+        return Decline("the transposed tensor is needed anyway")
+    picks = [perm[axis] for axis in forms.shape_range(b.node, len(perm))]
+    return b.Gather(b.Shape(turn.inputs[0]), b.constant(picks))

@@ -151,9 +151,9 @@ class _Trial:
             step = (
                 made_by(after, "Add") if form == _Carried(()) and isinstance(after, Value) else None
             )
-            if step and b.ints(start) == (0,) and before in step.inputs:
-                if [b.ints(x) for x in step.inputs if x is not before] == [(1,)]:
-                    found[before] = after
+            added = [b.ints(x) for x in step.inputs if x is not before] if step else None
+            if added == [(1,)] and b.ints(start) == (0,):
+                found[before] = after
         return found
 
     def _limits(self) -> list[Value] | None:

@@ -1,0 +1,171 @@
+"""Sums of many tensors: TensorFlow's AddN, stacks, and the slices of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.ir import forms
+from graphopt.ir.dims import Shape
+from graphopt.ir.facts import all_ints
+from graphopt.ir.nodes import TENSORFLOW_DOMAIN, attr, is_add_n, made_by, op_of, operand, present
+from graphopt.passes import spelling
+from graphopt.passes.builder import Builder
+from graphopt.passes.matching import sole
+from graphopt.passes.rule import ANY_OP, Decline, Exactness, Outcome, rule
+from graphopt.passes.rules.slices import static_range
+
+FEWEST_STACKED = 5
+_MOST_TERMS = 1024
+_INT64 = ir.DataType.INT64
+_INEXACT = "ONNX Runtime's ReduceSum rounds 64-bit integers to float64"
+
+
+@rule(
+    ANY_OP, exactness=Exactness.ROUNDING, when=lambda b: TENSORFLOW_DOMAIN in b.model.opset_imports
+)
+def addn_to_reduce_sum(b: Builder, *addends: ir.Value) -> Outcome:
+    """TensorFlow's AddN of one addend is that addend, of two to four is Adds, and of five or more
+    is a ReduceSum of their stack. For ONNX Runtime and Triton it is Sum, or Adds for integers.
+    """
+    if not is_add_n(b.node):
+        return None
+    if isinstance(whole := _as_reduction(b, addends), ir.Value):
+        return whole
+    if b.options.target != "onnx":
+        return _added(b, addends)
+    if len(addends) < FEWEST_STACKED:
+        return reduce(b.Add, addends)
+    if not _sums_exactly(b, b.output):
+        return Decline(_INEXACT)
+    shape = b.shape(b.output)
+    if shape and 1 in shape:
+        return _summed(b, b.Concat(*addends, axis=shape.index(1)), shape.index(1), keep=True)
+    if shape:
+        joined = b.Concat(*addends, axis=len(shape) - 1)
+        if stack := spelling.reshape_to(b, joined, (*shape[:-1], len(addends), shape[-1])):
+            return _summed(b, stack, len(shape) - 1)
+    return _summed(
+        b, b.ConcatFromSequence(b.SequenceConstruct(*addends), axis=0, new_axis=1), 0, like=b.output
+    )
+
+
+@rule("Add", "Sum", exactness=Exactness.ROUNDING)
+def sum_of_slices(b: Builder, *addends: ir.Value) -> Outcome:
+    """Addends that are all the equal slices of one tensor are a ReduceSum of that tensor."""
+    terms, pending = [], list(addends)
+    while pending and len(terms) < _MOST_TERMS:
+        term = pending.pop()
+        if inner := sole(term, "Add", "Sum"):
+            pending += present(inner)
+        elif _piece(b, term) is None:
+            return None
+        else:
+            terms.append(term)
+    return None if pending else _as_reduction(b, terms)
+
+
+@rule("ReduceSum", exactness=Exactness.ROUNDING, when=lambda b: b.options.target != "onnx")
+def unstack_sum(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """For ONNX Runtime and Triton, a sum over a stack is the Sum of what was stacked."""
+    widening = sole(x, "Cast")
+    stack = operand(widening, 0) if widening else x
+    axes, keeps = forms.int_list(b, b.node, "axes", 1), attr(b.node, "keepdims", 1)
+    if node := sole(stack, "ConcatFromSequence"):
+        items = made_by(node.inputs[0], "SequenceConstruct")
+        over_it = attr(node, "new_axis", 0) and axes == (attr(node, "axis"),) and not keeps
+    else:
+        reshape = sole(stack, "Reshape")
+        items = sole(reshape.inputs[0] if reshape else stack, "Concat")
+        over_it = items and _is_stack(b, items, b.shape(stack) or (), forms.reduced_axes(b, b.node))
+    if items is None:
+        return None
+    if not over_it:
+        return Decline("the sum is not over the stacked tensors alone")
+    return _added(b, [b.like(widening, item) if widening else item for item in present(items)])
+
+
+def _is_stack(b: Builder, concat: ir.Node, shape: Shape, axes: tuple[int, ...] | None) -> bool:
+    """Whether the reduction at hand, of the Concat in `shape`, adds its operands to each other."""
+    each, count = b.shape(b.output), len(concat.inputs)
+    if not each or not axes or any(b.shape(part) != each for part in concat.inputs):
+        return False
+    axis = attr(concat, "axis") % len(each)
+    rest = each[axis + 1 :] if attr(b.node, "keepdims", 1) else each[axis:]
+    return axes == (axis,) and shape == (*each[:axis], count, *rest)
+
+
+class _Piece(NamedTuple):
+    source: ir.Value
+    axis: int
+    squeezed: bool
+    start: int
+    end: int
+
+
+def _piece(b: Builder, value: ir.Value) -> _Piece | None:
+    node = made_by(value, "Gather", "Slice", "Split", "Squeeze")
+    shape = b.shape(node.inputs[0]) if node and node not in b.invalid else None
+    if node is None or not shape:
+        return None
+    source, axis = operand(node, 0), attr(node, "axis", 0) % len(shape)
+    if op_of(node) == "Squeeze":
+        inner = None if made_by(source, "Squeeze") else _piece(b, source)
+        axes = [axis % len(shape) for axis in forms.int_list(b, node, "axes", 1) or ()]
+        fits = inner and not inner.squeezed and axes == [inner.axis]
+        return inner._replace(squeezed=True) if inner and fits else None
+    if op_of(node) == "Split":
+        edges = [0, *accumulate(all_ints(forms.split_sizes(b, node)) or ())]
+        place = value.index() or 0
+        return _Piece(source, axis, False, edges[place], edges[place + 1]) if edges[1:] else None
+    if op_of(node) == "Gather" and b.rank(node.inputs[1]) == 0:
+        picks, size = b.ints(node.inputs[1]), shape[axis]
+        known = picks and isinstance(size, int)
+        return _Piece(source, axis, True, picks[0] % size, picks[0] % size + 1) if known else None  # type: ignore[index, operator]
+    found = static_range(b, node)
+    return found and _Piece(source, found[0], False, *found[1:])
+
+
+def _as_reduction(b: Builder, terms: Sequence[ir.Value]) -> Outcome:
+    pieces = [piece for term in terms if (piece := _piece(b, term))]
+    if not 1 < len(pieces) == len(terms) or len({piece[:3] for piece in pieces}) > 1:
+        return None
+    x, axis, squeezed, start, end = pieces[0]
+    shape, width = b.shape(x) or (), end - start
+    wanted = [(number * width, (number + 1) * width) for number in range(len(pieces))]
+    if sorted(piece[3:] for piece in pieces) != wanted or shape[axis] != width * len(pieces):
+        return Decline("the slices do not share out the whole axis equally")
+    if not _sums_exactly(b, x):
+        return Decline(_INEXACT)
+    if width == 1:
+        return _summed(b, x, axis, keep=not squeezed)
+    stack = spelling.reshape_to(b, x, (*shape[:axis], len(pieces), width, *shape[axis + 1 :]))
+    return _summed(b, stack, axis) if stack else Decline("no constant shape splits the axis")
+
+
+def _sums_exactly(b: Builder, x: ir.Value) -> bool:
+    dtype = b.dtype(x)
+    return b.is_float(x) or (dtype is not None and dtype.is_integer() and dtype.bitwidth < 64)
+
+
+def _summed(
+    b: Builder, stack: ir.Value, axis: int, *, keep: bool = False, like: ir.Value | None = None
+) -> ir.Value:
+    """ONNX Runtime's ReduceSum saturates, so integers are widened, and wrap when cast back."""
+    dtype = b.dtype(like or stack)
+    if dtype is None or not dtype.is_integer():
+        return spelling.with_axes(b, "ReduceSum", stack, [axis], keepdims=int(keep))
+    wide = spelling.with_axes(
+        b, "ReduceSum", b.Cast(stack, to=int(_INT64)), [axis], keepdims=int(keep)
+    )
+    return b.Cast(wide, to=int(dtype))
+
+
+def _added(b: Builder, addends: Sequence[ir.Value]) -> ir.Value:
+    return (
+        b.Sum(*addends) if len(addends) > 2 and b.is_float(addends[0]) else reduce(b.Add, addends)
+    )
