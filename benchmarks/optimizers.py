@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import timeit
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from meter import cost_of
 
 from graphopt.accuracy.verified import count_operators
 from graphopt.api import load
@@ -25,13 +25,6 @@ from graphopt.api import load
 _BIN = Path(sys.executable).parent
 _ONNXSCRIPT = """import sys, onnx_ir, onnxscript.optimizer
 onnx_ir.save(onnxscript.optimizer.optimize(onnx_ir.load(sys.argv[1])), sys.argv[2])"""
-# A child's peak memory starts at its parent's, so a small process in between does the measuring.
-_METER = """import os, subprocess, sys, time
-start = time.monotonic()
-child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-_, status, usage = os.wait4(child.pid, 0)
-print(status, time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-"""
 OURS = {"graphopt": [], "--no-check": ["--no-check"], "--opset 24": ["--opset", "24"]}
 PEERS = {
     "onnxsim": [_BIN / "onnxsim"],
@@ -89,12 +82,10 @@ def _measure(tool: str, model: Path) -> Score | None:
         result = Path(folder, "result.onnx")
         ours = [_BIN / "graphopt", model, "-o", result, *OURS.get(tool, ())]
         command = [*PEERS[tool], model, result] if tool in PEERS else ours
-        figures = subprocess.check_output([sys.executable, "-c", _METER, *command], text=True)
-        status, seconds, peak = map(float, figures.split())
-        if status or not _agrees(model, result, feeds):
+        if (cost := cost_of(command)) is None or not _agrees(model, result, feeds):
             return None
         speedup = _speedup(model, result, feeds[0]) if tool == "graphopt" else float("nan")
-        return Score(count_operators(load(result)).total(), seconds, peak / 1e6, speedup)
+        return Score(count_operators(load(result)).total(), *cost, speedup)
 
 
 def _best_peer(row: dict[str, Score | None], measure: str) -> float:

@@ -1,4 +1,4 @@
-"""Writes the operator table from the lowerings: python docs/make_operators.py"""
+"""Writes the operator tables from the source: python docs/make_operators.py"""
 
 from __future__ import annotations
 
@@ -6,16 +6,21 @@ import ast
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 
 from graphopt.lowering.ops import LOWERINGS
+from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
+from graphopt.parsers.tensorflow.registry import CONVERTERS
 
 PAGE = Path(__file__).with_name("operators.md")
 INTRODUCTION = """\
-# Operators with kernels
+# Operators
 
 <!-- Written by docs/make_operators.py. -->
+
+## ONNX operators with kernels
 
 Kernels compute in float32, float64, float16, bfloat16, bool and the integers of 8 to 64 bits. Axes,
 pads, scales and slice bounds must be constants or follow from shapes. An operator that is not
@@ -25,14 +30,23 @@ RotaryEmbedding and the losses. The host drives If and Loop. All else runs in ON
 | Family | Operators | A node declines if |
 |---|---|---|
 """
+TENSORFLOW = """
+## TensorFlow operators that convert
+
+So do Enter, Exit, Merge, NextIteration and Placeholder. An axis or a filter's shape must be known
+before the run, and some converters need an operand's rank, which `--input-shape` can supply.
+
+| Family | Operators | A node is refused if |
+|---|---|---|
+"""
 
 
 def refusals(module: ModuleType) -> list[str]:
-    """The fixed texts that the module gives to NoLowering."""
+    """The texts that the module declines with."""
     calls = (x for x in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(x, ast.Call))
     found = []
     for call in sorted(calls, key=lambda call: call.lineno):
-        if ast.unparse(call.func) == "NoLowering":
+        if ast.unparse(call.func) in ("NoLowering", "UnsupportedError"):
             parts = getattr(call.args[0], "values", call.args)
             found.append("".join(_spelled(part, module) for part in parts))
     return list(dict.fromkeys(found))
@@ -44,15 +58,20 @@ def _spelled(part: ast.expr, module: ModuleType) -> str:
     return ast.literal_eval(part)
 
 
-def page() -> str:
+def table(functions: Mapping[str, Callable[..., object]]) -> str:
     families = defaultdict(list)
-    for op, function in sorted(LOWERINGS.items()):
+    for op, function in sorted(functions.items()):
         families[function.__module__].append(op)
     rows = (
-        (name.rpartition(".")[2], ", ".join(ops), "; ".join(refusals(sys.modules[name])))
-        for name, ops in sorted(families.items())
+        (name.rpartition(".")[2], ", ".join(names), "; ".join(refusals(sys.modules[name])))
+        for name, names in sorted(families.items())
     )
-    return INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page() -> str:
+    converters = {op: converter.function for op, converter in CONVERTERS.items()}
+    return INTRODUCTION + table(LOWERINGS) + TENSORFLOW + table(converters)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python -m tests.random_graphs FIRST_SEED COUNT optimizer|conversion|kernels
 """
 
 import contextlib
+import functools
 import random
 import sys
 import traceback
@@ -255,6 +256,26 @@ class Generator:
         return self.rng.choice(
             [result, self.node("BatchNormalization", result, *(self.weight(2) for _ in range(4)))]
         )
+
+    def step_channels_last(self, x, value):
+        perm = [0, value.ndim - 1, *range(1, value.ndim - 1)]
+        planes = self.node("Transpose", x, perm=perm)
+        weights = self.weight(
+            self.rng.choice([2, value.shape[-1]]), value.shape[-1], *[1] * (value.ndim - 2)
+        )
+        return self.node(
+            "Transpose", self.node("Conv", planes, weights), perm=np.argsort(perm).tolist()
+        )
+
+    step_more_channels_last = step_channels_last
+
+    def step_sum_of_slices(self, x, value):
+        axis = self.axis(value)
+        pieces = [
+            self.node("Gather", x, self.constant(n), axis=axis)
+            for n in range(self.rng.randint(2, 3))
+        ]
+        return functools.reduce(functools.partial(self.node, "Add"), pieces)
 
     def step_branch(self, x, value):
         def branch(op):

@@ -49,6 +49,12 @@ class Symbol(Atom):
         return Symbol(self._label, least)
 
 
+def declarable(size: Dim) -> int | str | None:
+    """As a model's file can state it."""
+    atom = atom_of(size)
+    return size if isinstance(size, int) else atom.name if isinstance(atom, Symbol) else None
+
+
 def plainly(text: object) -> str:
     """For a person to read: without the marks that tell a bounded symbol from a free one."""
     return re.sub(r"(?<=[\w'])!\d+", "", str(text))

@@ -36,7 +36,7 @@ class Source:
     def tensorflow(self) -> tuple[Path, str] | None:
         """The file and the kind of its message, if this is a TensorFlow model."""
         with about(self.path):
-            return self.path and find_model(self.path)
+            return find_model(self.path) if self.path else None
 
     def load(self, ends: Ends | None = None) -> ir.Model:
         """A sorted, valid copy that the caller may change. `ends` is for TensorFlow alone."""

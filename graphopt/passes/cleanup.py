@@ -7,11 +7,10 @@ from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Symbol
+from graphopt.ir.dims import declarable
 from graphopt.ir.extras import ANNOTATION_KEY
 from graphopt.ir.facts import Facts
 from graphopt.ir.nodes import TENSORFLOW_DOMAIN, all_graphs, defined_values, use_count, walk
-from graphopt.ir.polynomial import Dim, atom_of
 from graphopt.ir.weights import SparseTensor, Tensor, digest, dims_of, leading_bytes
 from graphopt.passes.editing import is_weight
 
@@ -84,13 +83,6 @@ def annotate_shapes(model: ir.Model, facts: Facts) -> None:
                 value.shape = ir.Shape(
                     s if isinstance(s, int) or s in named else None for s in sizes
                 )
-
-
-def declarable(size: Dim) -> int | str | None:
-    if isinstance(size, int):
-        return size
-    atom = atom_of(size)
-    return atom.name if isinstance(atom, Symbol) else None
 
 
 def _is_shareable(value: ir.Value) -> bool:

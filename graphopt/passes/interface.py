@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, listing, quote
+from graphopt.ir.dims import declarable
 from graphopt.ir.facts import Facts
 from graphopt.ir.infer import analyze
 from graphopt.ir.nodes import all_graphs, defined_values, describe, use_count
-from graphopt.passes.cleanup import declarable, unlist_legacy_weights
+from graphopt.passes.cleanup import unlist_legacy_weights
 from graphopt.passes.editing import remove_dead, take_over
 
 

@@ -139,9 +139,12 @@ class _Choice:
         found: set[ir.Node] = set()
         for node in nodes:
             makers = [x.producer() for x in axes.data_inputs(node) if not self._is_free(x)]
-            if op_of(node) == "Pad" or all(
-                x in found or self._is_transpose(x, self._back) for x in makers
-            ):
+            if op_of(node) == "Pad":
+                amounts = forms.pad_amounts(self._b, node) or []
+                fits = amounts[0] == amounts[-1] == (0, 0)
+            else:
+                fits = all(x in found or self._is_transpose(x, self._back) for x in makers)
+            if fits:
                 found.add(node)
         return found
 

@@ -46,7 +46,8 @@ def build_bundle(
     require_triton()
     import triton
 
-    optimize_in_place(model, Options())
+    # A Loop has kernels and an LSTM has none. The ONNX Runtime backend fuses it as it loads.
+    optimize_in_place(model, Options(skip=frozenset({"fuse_recurrence"})))
     with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
         # The stored graph is plain ONNX, so that any backend can run it.
         write_scratch(model, Path(folder))

@@ -30,7 +30,7 @@ def restore_structure(nodes: dict[str, Node]) -> set[str]:
         return set()
     _restore_loops(nodes)
     order = in_order(nodes, map(Ref, nodes), controls=True)
-    guards, inner = _guards(nodes, order), set()
+    guards, inner = _guards(nodes, order), set[str]()
     for node in order:
         if node.op == PARAMETER or inner.intersection(node.sources):
             inner.add(node.name)
@@ -86,7 +86,7 @@ def _restore_loops(nodes: dict[str, Node]) -> None:
 
 def _guards(nodes: dict[str, Node], order: list[Node]) -> dict[Ref, Guard]:
     """By each output that is read, and by each node's first."""
-    whole, own, guards = Body(nodes, [], []), {}, {}
+    whole, own, guards = Body(nodes, [], []), dict[str, Guard](), dict[Ref, Guard]()
 
     def guard(ref: Ref) -> Guard:
         source = nodes[ref.node]

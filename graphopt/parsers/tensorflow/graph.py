@@ -82,6 +82,12 @@ class Body:
             ref = node.inputs[ref.output]
         return ref
 
+    def readers(self, ref: Ref) -> set[str]:
+        """The operators that read `ref` or a copy of it, and "" if it is a result."""
+        nodes = (node for node in self.nodes.values() if node.op not in ("Identity", "IdentityN"))
+        found = {node.op for node in nodes if ref in map(self.origin, node.inputs)}
+        return found | {""} if ref in map(self.origin, self.results) else found
+
 
 class Callee:
     """A function of the library. It is read only if something calls it."""

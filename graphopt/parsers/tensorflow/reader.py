@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, cause, listing, quote
-from graphopt.ir.dims import Symbol
+from graphopt.ir.dims import declarable
 from graphopt.ir.extras import Extras, set_extras
 from graphopt.ir.nodes import TENSORFLOW_PRODUCER
-from graphopt.ir.polynomial import Dim, atom_of
+from graphopt.ir.validation import validate
 from graphopt.ir.weights import Tensor, WeightFile
 from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
 from graphopt.parsers.tensorflow.builder import OPSET, Builder
@@ -57,11 +57,12 @@ def read_model(path: Path, kind: str, signature: str | None, ends: Ends) -> ir.M
         for node in (node for node in nodes.values() if node.op == "Placeholder"):
             node.attributes["shape"] = node.attributes.get("shape") or None
     model = _Conversion(nodes, ports, ends, file, variable).model()
+    validate(model)
     set_extras(model, Extras(file.path))
     return model
 
 
-def _refuse_variable(_: Node) -> Tensor:
+def _refuse_variable(node: Node) -> Tensor:
     raise UnsupportedError("the graph is not frozen; freeze it, or export a SavedModel")
 
 
@@ -170,7 +171,7 @@ class _Conversion:
         (value,) = scope.call(body, scope.b.graph.inputs)
         if isinstance(value, ir.Value) and (dtype := scope.b.dtype(value)):
             shape = scope.b.shape(value)
-            return dtype, shape and list(map(_declarable, shape))
+            return dtype, None if shape is None else list(map(declarable, shape))
         readers = [x for x in self._nodes.values() if x.inputs[:1] == [ref]]
         hints = [x.attributes.get("SrcT", x.attributes.get("T")) for x in readers]
         hints += [node.attributes.get(name) for name in ("DstT", "out_type", "dtype", "T")]
@@ -197,14 +198,9 @@ def _finish(b: Builder, results: Mapping[str, Any]) -> None:
             if (holder := holders.get(name)) is not None and holder.name == name:
                 holder.name = b.fresh(b.stem)
             value.name, value.type, shape = name, ir.TensorType(b.type_of(value)), b.shape(value)
-            value.shape = None if shape is None else ir.Shape(map(_declarable, shape))
+            value.shape = None if shape is None else ir.Shape(map(declarable, shape))
         graph.outputs.append(value)
     prune(b.model)
-
-
-def _declarable(size: Dim) -> int | str | None:
-    atom = atom_of(size)
-    return size if isinstance(size, int) else atom.name if isinstance(atom, Symbol) else None
 
 
 def _explanation(missing: Missing) -> str:

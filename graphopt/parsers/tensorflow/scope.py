@@ -44,8 +44,8 @@ Made = dict[str, Sequence[Any] | Missing]
 class Scope:
     def __init__(self, b: Builder, file: WeightFile, variable: Callable[[Node], Tensor]) -> None:
         self.b, self.file, self.variable = b, file, variable
-        self.node = Node("", "")
-        """The one at hand."""
+        self.node, self.body = Node("", ""), Body({}, [], [])
+        """Those at hand."""
         self._depth = self._converted = 0
 
     def call(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
@@ -70,9 +70,9 @@ class Scope:
         if self._depth >= DEEPEST_CALL:
             raise GraphoptError(f"calls are nested more than {DEEPEST_CALL} deep")
         made: Made = {}
-        given, caller = dict(zip(body.parameters, arguments)), self.node
+        given, caller = dict(zip(body.parameters, arguments)), (self.node, self.body)
         order = in_order(body.nodes, body.results, given)
-        self._depth += 1
+        self.body, self._depth = body, self._depth + 1
         try:
             for done, node in enumerate(order):
                 if self._depth == 1 and not done % 256:
@@ -80,11 +80,9 @@ class Scope:
                 inputs = [_lookup(body, ref, given, made) for ref in node.inputs]
                 made[node.name] = self._convert(node, inputs)
         finally:
-            self.node, self.b.stem, self._depth = caller, caller.name, self._depth - 1
+            (self.node, self.body), self._depth = caller, self._depth - 1
+            self.b.stem = self.node.name
         return made
-
-    def missing(self, reason: str) -> Missing:
-        return _missing(self.node, reason)
 
     def _convert(self, node: Node, inputs: list[Any]) -> Sequence[Any] | Missing:
         self._converted += 1

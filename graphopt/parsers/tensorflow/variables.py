@@ -99,7 +99,7 @@ def _assigned(body: Body, depth: int) -> Iterator[tuple[str, bytes]]:
             source = nodes.get(value.node)
             if source and source.op == "RestoreV2" and len(source.inputs) == 3:
                 names = nodes.get(body.origin(source.inputs[1]).node)
-                keys = (
+                keys: Any = (
                     listed_values(names.attributes["value"])
                     if names and names.op == "Const"
                     else []

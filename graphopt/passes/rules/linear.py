@@ -7,13 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.nodes import attr, op_of, operand, optional
+from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
 from graphopt.ir.weights import Array, derive, dims_of
 from graphopt.passes.builder import Builder
 from graphopt.passes.matching import along_axis, constant_last, keeps_shape, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_BEFORE_BATCH_NORMS = ("Add", "AveragePool", "Concat", "Conv", "MaxPool", "Relu")
+_EPSILON = 2.0**-10
+"""Some runtimes refuse 0, and 1 less this is exact."""
+
 _NOT_OURS = Decline("the weights are not constant floats, or are shared")
 _OVERFLOWS = Decline("the new weights would not fit their type")
 
@@ -82,6 +86,30 @@ def channel_constant_into_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
     if isinstance(parameters, Decline):
         return parameters
     return b.like(norm, norm.inputs[0], *parameters, *norm.inputs[3:])
+
+
+@rule("Add", "Sub", exactness=Exactness.ROUNDING, phase=Phase.FINISH)
+def fuse_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
+    """A scale and a shift by channel after a Concat, a Relu or the like are a BatchNormalization.
+
+    That is where Keras's batch norms are left, having no Conv before them to go into.
+    """
+    shifted = constant_last(b, b.node)
+    product = shifted and sole(shifted[0], "Mul")
+    scaled = product and constant_last(b, product)
+    if not shifted or not scaled or not made_by(scaled[0], *_BEFORE_BATCH_NORMS):
+        return None
+    shape, dtype = b.shape(scaled[0]) or (), b.dtype(scaled[0])
+    if len(shape) < 3 or not isinstance(shape[1], int) or dtype != ir.DataType.FLOAT:
+        return None
+    scale, shift = (along_axis(b, x[1], len(shape), 1, shape[1]) for x in (scaled, shifted))
+    if scale is None or shift is None or b.shape(scaled[1]) == b.shape(shifted[1]) == ():
+        return Decline("the constants do not vary by channel")
+    shift = shift if op_of(b.node) == "Add" else -shift
+    parameters = scale, shift, np.zeros(shape[1]), np.full(shape[1], 1 - _EPSILON)
+    return b.BatchNormalization(
+        scaled[0], *(b.constant(x, dtype) for x in parameters), epsilon=_EPSILON
+    )
 
 
 @rule("Conv", "ConvTranspose", "Gemm", exactness=Exactness.ROUNDING)

@@ -92,7 +92,7 @@ def _operands(value: ir.Value, op: str) -> Sequence[tuple[ir.Value, ir.Value]]:
 
 def _argument(value: ir.Value, function: str) -> ir.Value | None:
     node = made_by(_origin(value), function)
-    return node and node.inputs[0]
+    return node.inputs[0] if node else None
 
 
 def _cells(b: Builder, x: ir.Value, updates: dict[ir.Value, ir.Value]) -> Iterator[_Cell]:

@@ -57,7 +57,7 @@ def addn_to_reduce_sum(b: Builder, *addends: ir.Value) -> Outcome:
 @rule("Add", "Sum", exactness=Exactness.ROUNDING)
 def sum_of_slices(b: Builder, *addends: ir.Value) -> Outcome:
     """Addends that are all the equal slices of one tensor are a ReduceSum of that tensor."""
-    terms, pending = [], list(addends)
+    terms, pending = list[ir.Value](), list(addends)
     while pending and len(terms) < _MOST_TERMS:
         term = pending.pop()
         if inner := sole(term, "Add", "Sum"):
@@ -124,8 +124,9 @@ def _piece(b: Builder, value: ir.Value) -> _Piece | None:
         return _Piece(source, axis, False, edges[place], edges[place + 1]) if edges[1:] else None
     if op_of(node) == "Gather" and b.rank(node.inputs[1]) == 0:
         picks, size = b.ints(node.inputs[1]), shape[axis]
-        known = picks and isinstance(size, int)
-        return _Piece(source, axis, True, picks[0] % size, picks[0] % size + 1) if known else None  # type: ignore[index, operator]
+        if not picks or not isinstance(size, int):
+            return None
+        return _Piece(source, axis, True, picks[0] % size, picks[0] % size + 1)
     found = static_range(b, node)
     return found and _Piece(source, found[0], False, *found[1:])
 

@@ -14,7 +14,15 @@ def layer(first, second, x="float[N, 4, 5] x", outputs="y"):
 NORM, ROWS = "y = BatchNormalization<epsilon = 0.1>(t, gain, shift, mean, var)", "float[N, 4] x"
 CONV, DENSE = {"w": (6, 4, 2), "c": (6,)}, {"w": (4, 6), "c": (6,)}
 INTO, PROJECT = "channel_constant_into_weights", "u = Add(c, t) y = Div(u, k)"
+UNFOLDED = "(float[N, 3, H, 3] x) => (y) { r = Relu(x) m = Mul(r, s) y = Sub(m, t) }"
 CASES = [
+    fires(
+        "fuse_batch_norm",
+        UNFOLDED,
+        "Relu BatchNormalization",
+        weights={"s": (3, 1, 1), "t": (1, 3, 1, 1)},
+    ),
+    declines("fuse_batch_norm", UNFOLDED, "by channel", weights={"s": (3, 1, 1), "t": (3,)}),
     fires("batch_norm_into_weights", layer("Conv(x, w, c)", NORM), "Conv", weights=CONV | stats(6)),
     fires(
         "batch_norm_into_weights",

@@ -36,7 +36,20 @@ KERAS = (
     "u = Mul(x, s) "
 )
 WHOLE = AFFINE | {"also": ("common_subexpression", "fuse_layer_norm", "channel_constant_into_norm")}
+MOMENTS = "m = ReduceMean(x, axis) p = Mul(x, x) q = ReduceMean(p, axis) s = Mul(m, m) v = Sub(q, s) y = Max(v, zero)"
 CASES = [
+    fires(
+        "variance_by_moments",
+        written(MOMENTS),
+        "ReduceMean Sub Mul ReduceMean",
+        weights={"zero": np.float32(0)},
+    ),
+    declines(
+        "variance_by_moments",
+        written(MOMENTS.replace("Mul(x, x)", "Abs(x)")),
+        "not the squares",
+        weights={"zero": np.float32(0)},
+    ),
     *(
         fires("center_before_scaling", written(KERAS + end), "LayerNormalization", **WHOLE)
         for end in (

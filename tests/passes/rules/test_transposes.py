@@ -13,6 +13,16 @@ def between(body):
 
 CANCEL = {"weights": {"k": (3,)}, "also": ("transpose_chain", "same_order")}
 CASES = [
+    fires(
+        "shape_before_transpose",
+        f"{IMAGE} {{ t = Transpose(x) y = Shape<start = 1>(t) }}",
+        "Shape Gather",
+    ),
+    declines(
+        "shape_before_transpose",
+        f"{IMAGE} {{ t = Transpose(x) s = Shape(t) y = Reshape(t, s) }}",
+        "needed anyway",
+    ),
     fires("transpose_between_reshapes", SWAP, "Transpose"),
     fires("transpose_between_reshapes", SWAP.replace("2, 5, 3]", "2, T, 3]"), "Transpose"),
     declines("transpose_between_reshapes", SWAP.replace("(b, two,", "(two, b,"), "not restored"),

@@ -33,7 +33,11 @@ def _resized(b: Builder, x: Value, size: Value, **attributes: Any) -> Value:
     def apply(planes: Value) -> Value:
         if factors := _factors(b, x, size):
             return b.Resize(planes, None, b.constant([1, 1, *factors], Type.FLOAT), **attributes)
-        return b.Resize(planes, None, None, b.vector(size), axes=[2, 3], **attributes)
+        if b.ints(size):
+            return b.Resize(planes, None, None, b.vector(size), axes=[2, 3], **attributes)
+        # ONNX's inference refuses computed sizes unless it knows how many there are.
+        pair = size if b.shape(size) == (2,) else b.Reshape(size, [2])
+        return b.Resize(planes, None, None, b.vector(b.Shape(planes, end=2), pair), **attributes)
 
     return in_channels_first(b, x, "NHWC", apply)
 

@@ -67,12 +67,12 @@ def as_sequence(b: Builder, items: object) -> Listed:
     match items:
         case Listed():
             return items
-        case Reserved():
-            return replace(
-                as_sequence(b, Stacked(as_tensor(b, items))),
-                grows=items.grows,
-                rank=items.element and _length_of(b, items.element),
-            )
+        case Reserved(dtype, count, element, grows):
+            if b.ints(count) == (0,):
+                sequence = b.SequenceEmpty(dtype=int(dtype))
+            else:
+                sequence = b.SplitToSequence(as_tensor(b, items), keepdims=0)
+            return Listed(dtype, sequence, _length_of(b, element), grows)
         case Stacked(rows):
             rank = b.rank(rows)
             sequence = b.SplitToSequence(rows, keepdims=0)
@@ -82,7 +82,7 @@ def as_sequence(b: Builder, items: object) -> Listed:
     raise UnsupportedError("its input is not a list")
 
 
-def _length_of(b: Builder, vector: Value) -> int | None:
+def _length_of(b: Builder, vector: Value | None) -> int | None:
     return (b.static_shape(vector) or [None])[0]
 
 

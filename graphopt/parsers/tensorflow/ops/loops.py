@@ -15,7 +15,7 @@ from graphopt.ir.forms import INT64_MAX
 from graphopt.ir.nodes import made_by, operand, present
 from graphopt.ir.polynomial import Dim
 from graphopt.parsers.tensorflow.builder import Builder, Type
-from graphopt.parsers.tensorflow.graph import Body, Callee
+from graphopt.parsers.tensorflow.graph import Body, Callee, Ref
 from graphopt.parsers.tensorflow.ops.control import add_output, as_truth
 from graphopt.parsers.tensorflow.ops.lists import (
     Collected,
@@ -31,6 +31,8 @@ from graphopt.parsers.tensorflow.scope import Missing, Scope
 from graphopt.parsers.tensorflow.tensors import (
     Declared,
 )
+
+_STACKING = {"TensorArrayGatherV3", "TensorArraySizeV3", "TensorListLength", "TensorListStack"}
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,14 @@ class _Trial:
             return False
         if after.item.graph not in (self.graph, self._b.graph, self._b.model.graph):
             return False
-        return after.index is None or after.index in self._counters() or self._keeps_last(after)
+        in_order = after.index is None or after.index in self._counters() or self._keeps_last(after)
+        return in_order and self._has_one_shape(place, after.item)
+
+    def _has_one_shape(self, place: int, item: Value) -> bool:
+        """Whether a list's elements are all alike, as they must be if it is only ever stacked."""
+        scope = self._scope
+        readers = scope.body.readers(Ref(scope.node.name, place))
+        return self._b.static_shape(item) is not None or readers <= _STACKING
 
     def _keeps_last(self, items: Collected) -> bool:
         return (self._b.ints(items.index), self._b.ints(items.start.length)) == ((0,), (1,))

@@ -22,7 +22,7 @@ _SMALLEST_SPREAD = 1 << 12
 """From this many elements on, a constant of one value is not written out."""
 
 
-@converts("Const", "HostConst", takes="scope")
+@converts("Const", takes="scope")
 def const(scope: Scope, *, value: Any) -> Value:
     b, shape = scope.b, static_shape_of(value.tensor_shape)
     if math.prod(shape) >= _SMALLEST_SPREAD and not (value.in_place or value.tensor_content):

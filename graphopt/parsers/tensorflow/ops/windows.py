@@ -58,8 +58,10 @@ class _Window:
         explicit: Sequence[int] = (),
     ) -> _Window:
         pairs = list(zip(explicit[::2], explicit[1::2])) or [(0, 0)] * len(form)
-        steps = (_spatial(form, numbers or [1] * len(form), 1) for numbers in (strides, dilations))
-        return _Window(form, padding, list(kernel), *steps, _spatial(form, pairs, (0, 0)))
+        steps, gaps = (
+            _spatial(form, numbers or [1] * len(form), 1) for numbers in (strides, dilations)
+        )
+        return _Window(form, padding, list(kernel), steps, gaps, _spatial(form, pairs, (0, 0)))
 
     @property
     def first_axis(self) -> int:
