@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphopt.ir.dims import Operation, Shape, floordiv, modulo
-from graphopt.ir.polynomial import Atom, Dim, Expr, high, polynomial, terms_of
+from graphopt.ir.polynomial import Atom, Dim, Expr, divide_exactly, high, polynomial, terms_of
 
 Index = tuple[Dim, ...]
 
@@ -59,11 +59,12 @@ def _recombined(position: Dim) -> Dim:
     """n * (i // n) + i % n is i. Finding that is what makes a chain of views cost nothing."""
     for monomial, factor in terms_of(position):
         for place, atom in enumerate(monomial):
-            if isinstance(atom, Operation) and atom.function is modulo:
+            if isinstance(atom, Operation) and atom.function in (modulo, floordiv):
                 whole, size = atom.args
                 weight = polynomial([(monomial[:place] + monomial[place + 1 :], factor)])
-                written_out = whole - size * floordiv(whole, size)
-                candidate = position + weight * (written_out - Expr.of(atom))
+                share = weight if atom.function is modulo else divide_exactly(weight, size)
+                nothing = whole - size * floordiv(whole, size) - modulo(whole, size)
+                candidate = position + (share or 0) * nothing
                 if _divisions(candidate) < _divisions(position):
                     return _recombined(candidate)
     return position

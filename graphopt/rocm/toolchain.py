@@ -87,7 +87,9 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
     options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
     if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.
         options["matrix_instr_nonkdim"] = 16
-    with triton.knobs.compilation.scope():
+    with triton.knobs.compilation.scope(), triton.knobs.amd.scope():
+        if kernel.parameters.get("in0") == "*fp32":  # gfx950 would copy these 32 bits at a time.
+            triton.knobs.amd.use_async_copy = False
         # Line information would put this machine's paths into the code object.
         triton.knobs.compilation.disable_line_info = True
         return triton.compile(
