@@ -28,8 +28,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import onnx only when it is needed, so that `graphopt --help` is instant."""
-    if name == "backend":
-        return importlib.import_module("graphopt.backend")
+    if name in ("backend", "ops"):
+        return importlib.import_module(f"graphopt.{name}")
     if name in __all__:
         return getattr(importlib.import_module("graphopt.api"), name)
     raise AttributeError(f"module 'graphopt' has no attribute {name!r}")

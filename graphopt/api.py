@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -21,7 +23,8 @@ from graphopt.parsers.source import ModelLike, Source
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Rule
-from graphopt.runtime.bundle import is_bundle, opened_bundle
+from graphopt.rocm.table_files import load_table
+from graphopt.runtime.bundle import Bundle, is_bundle
 from graphopt.runtime.program import Program, make_program
 
 __all__ = ["CheckResult", "Program", "check", "compile", "load", "optimize", "save"]
@@ -113,19 +116,28 @@ def _names(given: Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def compile(model: ModelLike, *, backend: Backend = "auto", fallback: bool = True) -> Program:
+def compile(
+    model: ModelLike,
+    *,
+    backend: Backend = "auto",
+    fallback: bool = True,
+    tables: Iterable[PathLike] = (),
+) -> Program:
     """Optimize a model, or open a `.gopt` bundle, and make it ready to run.
 
     "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs
     the kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
-    UnsupportedError if `fallback` is off.
+    UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
     """
     source = Source(model)
+    paths = [tables] if isinstance(tables, str | os.PathLike) else tables
+    tuned = partial(load_table, source.path, paths)
     with about(source.path):
         if source.path is not None and is_bundle(source.path):
-            with opened_bundle(source.path) as stored:
-                return make_program(stored, backend, fallback=fallback)
-        return make_program(source.load(), backend, fallback=fallback)
+            from graphopt.runtime.loading import open_program
+
+            return open_program(Bundle(source.path), backend, fallback=fallback, tuned=tuned)
+        return make_program(source.load(), backend, fallback=fallback, tuned=tuned)
 
 
 def check(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _LONGEST_NAME = 120
@@ -42,6 +43,12 @@ def cause(error: BaseException) -> str:
 def listing(items: Sequence[str], most: int = 8) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The end of a message about a name that may be mistyped."""
+    close = difflib.get_close_matches(name[:_LONGEST_NAME], list(choices), n=1)
+    return f"; did you mean {quote(close[0])}?" if close else ""
 
 
 @contextmanager

@@ -49,3 +49,19 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         with (folder / destination.name).open("wb") as file:
             yield file
         publish(folder / destination.name, destination)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps out other processes that would read the file, change it and write it back."""
+    from filelock import FileLock
+
+    lock = FileLock(output_path(path).with_name(f".{output_path(path).name}.lock"))
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise GraphoptError(f"cannot write {printable(str(path))}: {cause(error)}") from None
+    try:
+        yield
+    finally:
+        lock.release()

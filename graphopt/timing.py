@@ -16,10 +16,11 @@ from graphopt.lowering.planner import planner_for
 from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
 from graphopt.parsers.source import Source
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
+from graphopt.rocm.table_files import load_table
 from graphopt.runtime.fallback import WholeModelRunner
-from graphopt.runtime.feeds import Signature
+from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.gpu import GpuLauncher, has_gpu
-from graphopt.runtime.program import make_executor, make_program
+from graphopt.runtime.program import make_program, plan_for
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import to_torch
 
@@ -58,6 +59,7 @@ class Timings:
     notes: list[str] = field(default_factory=list)
 
     def count(self, launch: Launch, sizes: Sizes, gpu: Gpu, seconds: float | None = None) -> None:
+        assert launch.profile is not None
         profile = launch.profile.at(sizes)
         figures = self.kernels.setdefault(launch.kernel.name, KernelFigures())
         figures.launches += 1
@@ -74,7 +76,7 @@ def bench(
     """With `gpu`, the kernels are modelled for it, even where another is present."""
     if feed is None:
         feed = Reference(source.load(), source.binary_file).cases()[0][0]
-    feed = Signature(source.load()).numpy_feed(feed)
+    feed = signature_of(source.load()).numpy_feed(feed)
     shapes = {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
     timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, gpu is None and has_gpu())
     runners: dict[str, Callable[[], Callable[[Mapping[str, Any]], object]]] = {
@@ -90,7 +92,9 @@ def bench(
     if timings.measured:
         _measure(timings, source, feed, seconds)
     else:
-        plan = planner_for(source.load(), fallback=True).plan(gpu or DEFAULT_GPU)
+        plan = planner_for(source.load(), fallback=True).plan(
+            gpu or DEFAULT_GPU, None, load_table(source.path)
+        )
         for launch, sizes in launches_for(plan, feed):
             timings.count(launch, sizes, plan.gpu)
         if not all(isinstance(step, Task) for step in plan.steps):
@@ -117,14 +121,16 @@ def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, 
     sizes.learn(inputs, {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()})
     for task in (step for step in plan.steps if isinstance(step, Task)):
         whole = task.general.profile
-        if sizes.knows(whole.traffic, *whole.extents, *task.small):
+        if whole and sizes.knows(whole.traffic, *whole.extents, *task.small):
             yield from ((x, sizes) for x in task.pick(sizes) if sizes(x.programs))
 
 
 def _measure(timings: Timings, source: Source, feed: Mapping[str, Any], seconds: float) -> None:
-    executor = make_executor(source.load(), fallback=True)
-    launcher = executor.launcher
-    assert isinstance(launcher, GpuLauncher)
+    from graphopt.runtime.executor import Executor
+
+    launcher = GpuLauncher()
+    plan = plan_for(source.load(), launcher, fallback=True, tuned=load_table(source.path))
+    executor = Executor(plan, launcher)
     resident = {name: to_torch(value, launcher.device) for name, value in feed.items()}
 
     def run(given: Mapping[str, Any]) -> None:

@@ -1,3 +1,4 @@
+import json
 import os
 
 # The interpreter multiplies many small tiles, which threads only slow down.
@@ -6,6 +7,35 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.support", "tests.passes.cases")
+pytest.register_assert_rewrite("tests.support", "tests.pretended", "tests.passes.cases")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_of_the_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHOPT_TABLE", str(tmp_path / "base.csv"))
+    for name in ("GPU_ARCHS", "CU_NUM"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def pretended(monkeypatch):
+    from tests.pretended import PretendedGpu
+
+    return PretendedGpu(monkeypatch)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line with --json, and gives its object and what it wrote besides."""
+    from graphopt.cli.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([*map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return json.loads(out) | {"stderr": err}
+
+    return run

@@ -19,7 +19,7 @@ from graphopt.ir.extras import copy_model
 from graphopt.ir.nodes import is_random, op_of, walk
 from graphopt.ir.ort import Session, open_session, run_session
 from graphopt.ir.saving import write_scratch
-from graphopt.runtime.feeds import Signature
+from graphopt.runtime.feeds import signature_of
 
 Runner = Callable[[Feed], Mapping[str, Any]]
 Cases = list[tuple[Feed, dict[str, Any]]]
@@ -47,17 +47,17 @@ class Reference:
         self._cases: Future[Cases] = Future()
         source: InputPlan | Feed
         try:
-            source = InputPlan(model) if feed is None else Signature(model).numpy_feed(feed)
+            source = InputPlan(model) if feed is None else signature_of(model).numpy_feed(feed)
         except UnsupportedError as error:
             self._cases.set_exception(error)
             return
-        scratch = ExitStack()
+        scratch, draws = ExitStack(), any(map(is_random, _all_nodes(model)))
         path = scratch.enter_context(_runnable(model, file))
 
         def work() -> None:
             try:
                 with scratch:
-                    self._cases.set_result(_run_original(path, source))
+                    self._cases.set_result(_run_original(path, source, draws))
             except BaseException as error:
                 self._cases.set_exception(error)
 
@@ -98,7 +98,7 @@ class Reference:
         return CheckResult(tuple(OutputError(n, False, problem=problem) for n in self._names), 0)
 
 
-def _run_original(path: Path, source: InputPlan | Feed) -> Cases:
+def _run_original(path: Path, source: InputPlan | Feed, draws: bool) -> Cases:
     try:
         session = open_session(path)
     except Exception as error:
@@ -109,7 +109,7 @@ def _run_original(path: Path, source: InputPlan | Feed) -> Cases:
         except Exception as error:
             raise GraphoptError(f"the original fails on the given feed: {cause(error)}") from None
     cases: Cases = []
-    complaint = "its inputs are too large to make up"
+    complaint, failed = "its inputs are too large to make up", False
     for run in (0, 1):
         for attempt, feed in enumerate(source.attempts(run)):
             try:
@@ -118,10 +118,14 @@ def _run_original(path: Path, source: InputPlan | Feed) -> Cases:
             except TimeoutError as error:
                 raise UnsupportedError(f"the original {error}") from None
             except Exception as error:
+                failed = True
                 if not attempt:
                     complaint = f"the original fails on made-up inputs: {cause(error)}"
     if not cases:
         raise UnsupportedError(complaint)
+    if failed and draws:  # A run that failed has drawn random numbers that no other model will.
+        session = open_session(path)
+        return [(feed, _run(session, feed)) for feed, _ in cases]
     return cases
 
 

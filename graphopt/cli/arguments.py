@@ -16,6 +16,8 @@ _COMMANDS = {
     "compile": "build a model's kernels for AMD GPUs; needs no GPU",
     "run": "run a model or a bundle on the inputs in an .npz file",
     "bench": "time a model on each backend that is present, and list its kernels",
+    "tune": "find the best GEMM tiles for a model or a list of shapes; merge and explain tables",
+    "doctor": "report ROCm, the GPUs, torch and Triton, and say what to install",
     "rules": "list the rewrite rules and their laws",
 }
 _EPILOG = "other commands (each takes --help):\n" + "\n".join(
@@ -41,11 +43,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         allow_abbrev=False,
     )
     _GRAMMARS[command](parser)
-    if command != "rules":
+    if command not in ("rules", "doctor"):
         _model_options(parser.add_argument)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(command=command)
-    return parser.parse_args(argv if command == "optimize" else argv[1:])
+    return parser.parse_intermixed_args(argv if command == "optimize" else argv[1:])
 
 
 def _model_options(add: Callable[..., object]) -> None:
@@ -102,9 +104,62 @@ def _check(parser: argparse.ArgumentParser) -> None:
 def _compile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL")
-    add("--arch", type=_names, required=True, metavar="GFX,...", help="for example gfx942,gfx950")
+    _target_options(add)
     add("-o", "--output", type=Path, metavar="OUT.gopt", help="default: MODEL's name, here")
     add("--dump", type=Path, metavar="FOLDER", help="write the loop IR, kernels and assembly")
+
+
+def _target_options(add: Callable[..., object]) -> None:
+    add(
+        "--arch",
+        type=lambda text: _names(text.replace(";", ",")),
+        action="extend",
+        default=[],
+        metavar="GFX,...",
+        help="such as gfx942, mi355x, or gfx942:80 for 80 CUs; default: GPU_ARCHS, else native",
+    )
+    _table_option(add)
+    add("--jobs", type=_count, metavar="N", help="compiler processes; default: one for each core")
+
+
+def _table_option(add: Callable[..., object]) -> None:
+    add(
+        "--table",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="CSV",
+        help="a tuned table, besides the base one and MODEL's own",
+    )
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("files", type=Path, nargs="*", metavar="FILE", help="models, or CSV files")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="TABLE.csv",
+        help="it keeps the rows that it has; default: the model's own table, or else the base one",
+    )
+    _target_options(add)
+    add(
+        "--m",
+        type=lambda text: list(map(_count, _names(text))),
+        action="extend",
+        default=[],
+        metavar="M,...",
+        help="the values of a dynamic M; default: 16, 32, ... 4096",
+    )
+    add(
+        "--candidates",
+        type=_count,
+        metavar="N",
+        help="for each shape; default: 24, or 4 with no GPU",
+    )
+    mode("--merge", action="store_true", help="write the FILEs' best rows as one clean table")
+    mode("--explain", action="store_true", help="say which tiles are chosen, and why")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +168,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--feed", type=Path, required=True, metavar="IN.npz", help="the inputs, by name")
     add("-o", "--output", type=Path, required=True, metavar="OUT.npz")
     add("--backend", choices=_BACKENDS, default="auto", help="auto: Triton if there is a GPU")
+    _table_option(add)
 
 
 def _bench(parser: argparse.ArgumentParser) -> None:
@@ -129,6 +185,12 @@ def _rules(parser: argparse.ArgumentParser) -> None:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {quote(text)}")
+    return int(text)
 
 
 def _seconds(text: str) -> float:
@@ -155,11 +217,13 @@ def _dims(text: str) -> list[tuple[str, int]]:
     return [(name, int(size)) for name, _, size in pairs]
 
 
-_GRAMMARS = {
+_GRAMMARS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "optimize": _optimize,
     "check": _check,
     "compile": _compile,
     "run": _run,
     "bench": _bench,
+    "tune": _tune,
+    "doctor": lambda _: None,
     "rules": _rules,
 }

@@ -1,32 +1,25 @@
-"""Each command calls the library, and puts the outcome into words and into JSON."""
+"""The commands that optimize, check and run. Each puts its outcome into words and into JSON."""
 
 from __future__ import annotations
 
 import textwrap
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import asdict, astuple
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphopt import api
 from graphopt.accuracy.compare import CheckResult
 from graphopt.accuracy.verified import count_operators, optimize_verified
 from graphopt.cli.display import size, table
-from graphopt.errors import GraphoptError, about, printable
+from graphopt.cli.report import Report, feed_of, require_distinct, source_of, wrote
+from graphopt.errors import about, printable
 from graphopt.ir.nodes import opset_of
 from graphopt.ir.saving import weight_bytes
-from graphopt.parsers.source import ModelLike, Source
+from graphopt.parsers.source import Source
 from graphopt.passes.catalog import catalog, reference_page
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.runtime.feeds import read_feed, write_arrays
-
-
-class Report(NamedTuple):
-    text: str
-    data: dict[str, Any]
-    ok: bool = True
 
 
 def optimize(arguments: Namespace) -> Report:
@@ -40,14 +33,14 @@ def optimize(arguments: Namespace) -> Report:
     interface = Interface(
         dict(arguments.input_shape), dict(arguments.dim), arguments.inputs, arguments.outputs
     )
-    _require_distinct(arguments.output, arguments.feed)
+    require_distinct(arguments.output, arguments.feed)
     source = Source(arguments.model, arguments.signature)
     result = optimize_verified(
         source,
         options,
         interface,
         check=not arguments.no_check,
-        feed=_feed(arguments),
+        feed=feed_of(arguments),
         output=arguments.output,
     )
     before, after = result.before, count_operators(result.model)
@@ -72,45 +65,27 @@ def optimize(arguments: Namespace) -> Report:
         "rules": dict(result.trace.counts()),
         "left_out": [{"rule": step.rule, "node": step.node} for step in result.left_out],
     }
-    return Report(f"{table(rows)}\n\n{verdict}\n{_wrote(arguments.output)}", data)
+    return Report(f"{table(rows)}\n\n{verdict}\n{wrote(arguments.output)}", data)
 
 
 def check(arguments: Namespace) -> Report:
-    feed = _feed(arguments)
-    result = api.check(_model(arguments), arguments.other, backend=arguments.backend, feed=feed)
+    feed = feed_of(arguments)
+    result = api.check(
+        source_of(arguments).model, arguments.other, backend=arguments.backend, feed=feed
+    )
     lines = [f"{'ok' if output.ok else 'DIFFERS':8}{output}" for output in result.outputs]
     verdict = f"Checked: {result}." if result.ok else "The results differ."
     return Report("\n".join([*lines, verdict]), _check_data(result), result.ok)
 
 
-def compile_(arguments: Namespace) -> Report:
-    from graphopt.runtime.building import build_bundle
-
-    output = arguments.output or Path(arguments.model.name).with_suffix(".gopt")
-    _require_distinct(output, arguments.model)
-    with about(arguments.model):
-        Source(arguments.model).require_apart(output)
-        built = build_bundle(
-            Source(_model(arguments)).load(), arguments.arch, output, arguments.dump
-        )
-    blocks = []
-    for arch, target in built.items():
-        rows = [(arch, "Launches", "VGPRs", "Spilled", "LDS bytes", "Matrix", "128-bit")]
-        for name, kernel in target["kernels"].items():
-            counts = (kernel[key] for key in ("launches", "vgprs", "spilled_vgprs", "lds_bytes"))
-            flags = ("yes" if kernel[key] else "-" for key in ("matrix_instructions", "wide_loads"))
-            rows.append((name, *counts, *flags))  # type: ignore[arg-type]
-        totals = f"{target['launches']} launches of {len(target['kernels'])} kernels"
-        blocks.append(f"{table(rows)}\n{totals}\n")
-    return Report("\n".join([*blocks, _wrote(output)]), {"output": str(output), "targets": built})
-
-
 def run(arguments: Namespace) -> Report:
-    _require_distinct(arguments.output, arguments.model, arguments.feed)
+    require_distinct(arguments.output, arguments.model, arguments.feed)
     feed = read_feed(arguments.feed)
     with about(arguments.model):
         Source(arguments.model).require_apart(arguments.output)
-        program = api.compile(_model(arguments), backend=arguments.backend)
+        program = api.compile(
+            source_of(arguments).model, backend=arguments.backend, tables=arguments.table
+        )
         results = program.run(feed)
         write_arrays(arguments.output, results)
     outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
@@ -123,16 +98,16 @@ def run(arguments: Namespace) -> Report:
         "outputs": outputs,
     }
     where = f"Ran on {program.backend} ({program.device})."
-    return Report(f"{table(rows)}\n{where}\n{_wrote(arguments.output)}", data)
+    return Report(f"{table(rows)}\n{where}\n{wrote(arguments.output)}", data)
 
 
 def bench(arguments: Namespace) -> Report:
     from graphopt import timing
     from graphopt.rocm.gpus import gpu_named
 
-    feed, gpu = _feed(arguments), gpu_named(arguments.arch) if arguments.arch else None
+    feed, gpu = feed_of(arguments), gpu_named(arguments.arch) if arguments.arch else None
     with about(arguments.model):
-        timings = timing.bench(Source(_model(arguments)), feed, gpu, arguments.seconds)
+        timings = timing.bench(source_of(arguments), feed, gpu, arguments.seconds)
     inputs = ", ".join(f"{printable(name)} {shape}" for name, shape in timings.shapes.items())
     backends = [(name, f"{seconds * 1e3:,.3f}") for name, seconds in timings.backends.items()]
     kernels = sorted(timings.kernels.items(), key=lambda item: -item[1].seconds)
@@ -164,35 +139,5 @@ def rules(arguments: Namespace) -> Report:
     return Report(reference_page().rstrip() if arguments.markdown else text, data)
 
 
-def _model(arguments: Namespace) -> ModelLike:
-    """The path itself where that will do, since ONNX Runtime can then read the file directly."""
-    chosen = {name: getattr(arguments, name) for name in ("signature", "inputs", "outputs")}
-    return api.load(arguments.model, **chosen) if any(chosen.values()) else arguments.model
-
-
-def _feed(arguments: Namespace) -> dict[str, Any] | None:
-    return None if arguments.feed is None else read_feed(arguments.feed)
-
-
 def _check_data(result: CheckResult) -> dict[str, Any]:
     return {"ok": result.ok, **asdict(result)}
-
-
-def _wrote(path: Path) -> str:
-    return f"Wrote {printable(str(path))}"
-
-
-def _require_distinct(output: Path, *inputs: Path | None) -> None:
-    for path in inputs:
-        if path is not None and path.exists() and output.exists() and path.samefile(output):
-            raise GraphoptError(f"{printable(str(path))}: the output would overwrite this input")
-
-
-COMMANDS: dict[str, Callable[[Namespace], Report]] = {
-    "optimize": optimize,
-    "check": check,
-    "compile": compile_,
-    "run": run,
-    "bench": bench,
-    "rules": rules,
-}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from graphopt.cli.arguments import parse
 from graphopt.cli.startup import import_onnx_ir_without_sympy
@@ -32,11 +34,10 @@ def main(argv: Sequence[str]) -> int:
     try:
         arguments = parse(argv)
         import_onnx_ir_without_sympy()
-        from graphopt.cli.commands import COMMANDS
         from graphopt.cli.display import showing_status
 
         with showing_status(trace=getattr(arguments, "trace", False)):
-            report = COMMANDS[arguments.command](arguments)
+            report = _implementation(arguments.command)(arguments)
     except GraphoptError as error:
         print(f"graphopt: error: {error}", file=sys.stderr)
         if "--json" in argv:
@@ -44,6 +45,15 @@ def main(argv: Sequence[str]) -> int:
         return DIFFERENT if isinstance(error, MismatchError) else BAD_INPUT
     except KeyboardInterrupt:
         print("graphopt: interrupted", file=sys.stderr)
+        if "--json" in argv:
+            print(json.dumps({"error": "interrupted"}))
         return INTERRUPTED
     print(json.dumps(report.data) if arguments.json else report.text)
     return DONE if report.ok else DIFFERENT
+
+
+def _implementation(command: str) -> Callable[[Any], Any]:
+    """Only its own module is imported, so that the optimizer does not wait for the compiler."""
+    module = "rocm_commands" if command in ("compile", "tune", "doctor") else "commands"
+    functions = vars(importlib.import_module(f"graphopt.cli.{module}"))
+    return functions.get(command) or functions[f"{command}_"]

@@ -36,17 +36,17 @@ class ShapeConflict(Exception):
 class Symbol(Atom):
     """A size that is known only at run time. It may be as little as `low`, which is usually 0."""
 
-    __slots__ = ("_label", "name")
+    __slots__ = ("label", "name")
 
     def __init__(self, name: str | int, least: int = 0) -> None:
         """Named sizes come from the model; numbered ones are those it left unnamed."""
         self.name = name if isinstance(name, str) else None
-        self._label = name
+        self.label = name
         key = f"?{name}" if isinstance(name, int) else name if name.isidentifier() else ascii(name)
         super().__init__(f"{key}!{least}" if least else key, least, math.inf)
 
     def at_least(self, least: int) -> Symbol:
-        return Symbol(self._label, least)
+        return Symbol(self.label, least)
 
 
 def declarable(size: Dim) -> int | str | None:

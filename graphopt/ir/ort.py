@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
+
 Session = Any
+_NARROW = {
+    f"tensor({dtype.name.lower()})": dtype
+    for dtype in ir.DataType
+    if dtype.name.startswith(("BFLOAT16", "FLOAT8E4", "FLOAT8E5"))
+}
 
 
 def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
@@ -29,5 +38,32 @@ def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
 
 
 def run_session(session: Session, feed: dict[str, Any], options: Any = None) -> dict[str, Any]:
-    results = session.run(None, feed, options)
-    return {output.name: result for output, result in zip(session.get_outputs(), results)}
+    """ONNX Runtime converts only NumPy's own types, so the narrow floats pass as their memory."""
+    ports, feed = session.get_outputs(), {name: _passable(x) for name, x in feed.items()}
+    if any(port.type in _NARROW for port in ports):
+        from onnxruntime import OrtValue
+
+        for name, x in feed.items():
+            feed[name] = x if isinstance(x, OrtValue) else OrtValue.ortvalue_from_numpy(x)
+        results = map(_array, session.run_with_ort_values(None, feed, options))
+    else:
+        results = session.run(None, feed, options)
+    return {port.name: result for port, result in zip(ports, results)}
+
+
+def _passable(value: Any) -> Any:
+    from onnxruntime import OrtValue
+
+    dtype = _NARROW.get(f"tensor({str(getattr(value, 'dtype', '')).replace('_', '')})")
+    if dtype is None:
+        return value
+    bits = np.require(value, requirements="C").view(f"u{value.itemsize}")
+    return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
+
+
+def _array(value: Any) -> Any:
+    if (dtype := _NARROW.get(value.data_type())) is None:
+        return value.numpy()
+    array = np.empty(value.shape(), dtype.numpy())
+    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

@@ -51,9 +51,9 @@ def staged(model: ir.Model, path: PathLike) -> Iterator[StagedModel]:
         yield StagedModel(model, folder, destination)
 
 
-def write_scratch(model: ir.Model, folder: Path) -> Path:
+def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
     """Write the model into a private folder, for a runtime to load."""
-    return StagedModel(model, folder, folder / "model.onnx").path
+    return StagedModel(model, folder, folder / "model.onnx", separate_weights).path
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -66,14 +66,16 @@ def weight_bytes(model: ir.Model) -> int:
 class StagedModel:
     """A model file, and its weights file if it has one, written but not yet in place."""
 
-    def __init__(self, model: ir.Model, folder: Path, destination: Path) -> None:
+    def __init__(
+        self, model: ir.Model, folder: Path, destination: Path, separate_weights: bool = False
+    ) -> None:
         self.path = folder / destination.name
         self._destination = destination
         self._extras = extras_of(model)
         self._total, self._written = weight_bytes(model), 0
         self._external: list[onnx.TensorProto] = []
         self._weights_name: str | None = None
-        if self._extras.weight_files or self._total > INLINE_LIMIT:
+        if separate_weights or self._extras.weight_files or self._total > INLINE_LIMIT:
             self._write_with_weights_file(model)
         elif destination.suffix in TEXT_FORMATS:
             self._write_message(to_proto(model))

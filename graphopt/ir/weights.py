@@ -28,12 +28,16 @@ _DEEPEST_RECIPE = 16
 class WeightFile:
     """A file that tensors point into. Held open, it outlives being renamed over or deleted."""
 
-    def __init__(self, path: Path, *, hold: bool = True) -> None:
+    def __init__(
+        self, path: Path, *, hold: bool = True, window: tuple[int, int] | None = None
+    ) -> None:
+        """`window` is the start and the size of the part that counts, such as a zip's member."""
         self.path = path
         self._lock = threading.Lock()
         self._held: BinaryIO | None = None
         status = path.stat()
-        self.size, self._identity = status.st_size, _identity(status)
+        self._start, self.size = window or (0, status.st_size)
+        self._identity = _identity(status)
         if hold:
             self.hold()
 
@@ -57,7 +61,7 @@ class WeightFile:
         return data
 
     def _fill(self, file: Any, offset: int, data: Array) -> None:
-        file.seek(offset)
+        file.seek(self._start + offset)
         if _identity(os.fstat(file.fileno())) != self._identity or file.readinto(data) < len(data):
             raise OSError("the file changed after the model was loaded")
 

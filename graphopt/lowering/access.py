@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from graphopt.ir.dims import Shape, ShapeConflict
+from graphopt.ir.dims import Shape, ShapeConflict, ceildiv
 from graphopt.ir.polynomial import Atom, Dim, map_symbols, polynomial, product, terms_of
 from graphopt.lowering.indexing import Index, Var, extents, flatten, unflatten
-from graphopt.lowering.loop_ir import Indirect, loop_vars
+from graphopt.lowering.loop_ir import Indirect, Scalar, loop_vars, rewrite
 
 TYPICAL_SIZE = 48
 """What a dynamic size is taken to be when a choice that only affects speed must be made."""
@@ -40,6 +40,17 @@ def typical(
 def stride(dim: Dim, var: Var) -> int:
     """How far `dim` typically moves when `var` takes one step."""
     return abs(typical(dim, moved=var) - typical(dim)) if var in loop_vars(dim) else 0
+
+
+def run_length(scalar: Scalar, var: Var, most: int) -> int:
+    """For how many steps of `var` it stays the same: a power of two, with each run aligned."""
+    length = 1
+    while length < most:
+        run, within = Var("run", ceildiv(var.extent, 2 * length)), Var("within", 2 * length)
+        if within in rewrite(scalar, {var: run.index * 2 * length + within.index}).free:
+            break
+        length *= 2
+    return length
 
 
 def axis_moved(index: Index, var: Var) -> int | None:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from graphopt.ir import weights
 from graphopt.ir.dims import Shape, minimum, plainly
 from graphopt.ir.facts import Facts
 from graphopt.ir.nodes import attr, describe, use_count
 from graphopt.ir.polynomial import Atom, Dim, product, symbols_of
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices, unflatten, variables
-from graphopt.lowering.loop_ir import Const, Loop, Scalar, Scatter, Tensor, Window, all_hold, apply
-from graphopt.lowering.plan import Guard
+from graphopt.lowering.loop_ir import (
+    Codes,
+    Const,
+    Load,
+    Loop,
+    Scalar,
+    Scatter,
+    Tensor,
+    Window,
+    all_hold,
+    apply,
+    rewrite,
+)
+from graphopt.lowering.plan import Buffer, Guard
 
 T = TypeVar("T")
 Element = Callable[[Index], Scalar]
@@ -39,10 +52,13 @@ def lowers(*ops: str) -> Callable[[_Function], _Function]:
 class Context:
     """Collects the tensors and guards of one node."""
 
-    def __init__(self, facts: Facts, node: ir.Node, first_id: int, bound: Set[Atom]) -> None:
+    def __init__(
+        self, facts: Facts, node: ir.Node, earlier: Mapping[int, Tensor], bound: Set[Atom]
+    ) -> None:
         """`bound` has the symbols whose values the host knows."""
-        self.facts, self.node, self._first_id, self._bound = facts, node, first_id, bound
+        self.facts, self.node, self._earlier, self._bound = facts, node, earlier, bound
         self.tensors: list[Tensor] = []
+        self.weights: dict[int, Buffer] = {}
         self.guards: list[Guard] = []
 
     @property
@@ -66,16 +82,34 @@ class Context:
         return attr(self.node, name, default)
 
     def define(
-        self, axes: Sequence[Var], body: Scalar, scatter: Scatter | None = None, reach: Dim = 0
+        self, axes: Sequence[Var], body: Scalar, scatter: Scatter | None = None, **more: Any
     ) -> Tensor:
-        number, origin, shape = (
-            self._first_id + len(self.tensors),
-            describe(self.node),
-            extents(axes),
-        )
-        tensor = Tensor(number, body.dtype, shape, origin, tuple(axes), body, scatter, reach)
-        self.tensors.append(tensor)
+        """`more` are further fields of the Tensor."""
+        return self._add(body.dtype, extents(axes), tuple(axes), body, scatter, **more)
+
+    def weight(self, data: weights.Tensor) -> Tensor:
+        """A constant that the graph does not have in this form."""
+        tensor = self._add(data.dtype, weights.dims_of(data))
+        name = f"a weight of {tensor.origin}"
+        self.weights[tensor.id] = Buffer("weight", data.dtype, tensor.shape, name, data)
         return tensor
+
+    def _add(self, dtype: ir.DataType, shape: Shape, *fields: Any, **more: Any) -> Tensor:
+        number = len(self._earlier) + len(self.tensors)
+        self.tensors.append(Tensor(number, dtype, shape, describe(self.node), *fields, **more))
+        return self.tensors[-1]
+
+    def codes_of(self, element: Scalar | None) -> Codes | None:
+        """If `element` is that of a dequantized tensor, or of a view of one."""
+        while isinstance(element, Load) and not element.where:
+            own = element.tensor - len(self._earlier)
+            tensor = self.tensors[own] if own >= 0 else self._earlier[element.tensor]
+            place = dict(zip(tensor.axes, element.index))
+            if tensor.codes is not None:
+                return Codes(tensor.codes.dtype, *(rewrite(x, place) for x in tensor.codes[1:]))
+            is_view = isinstance(tensor.body, Load) and tensor.scatter is None
+            element = rewrite(tensor.body, place) if tensor.body and is_view else None
+        return None
 
     def pointwise(self, element: Element, shape: Shape | None = None) -> Tensor:
         axes = variables("i", self.shape if shape is None else shape)

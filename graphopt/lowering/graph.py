@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError
 from graphopt.ir.dims import ShapeConflict, Symbol, minimum
-from graphopt.ir.facts import FLOATS, INTEGERS, Fact
+from graphopt.ir.facts import FLOATS, INTEGERS, RESHAPES, Fact
 from graphopt.ir.infer import Analysis
 from graphopt.ir.infer.analysis import declared_shape
 from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
@@ -17,12 +17,16 @@ from graphopt.ir.polynomial import Atom, atom_of, symbols_of
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, known
 from graphopt.lowering.indexing import Index, flatten, variables
-from graphopt.lowering.loop_ir import BOOL, INT64, Const, Scalar, Tensor, position
+from graphopt.lowering.loop_ir import BOOL, FLOAT8S, INT64, Const, Scalar, Tensor, position
 from graphopt.lowering.ops import LOWERINGS
 from graphopt.lowering.plan import Buffer, Control, Guard
 from graphopt.passes.editing import is_weight
 
 KERNEL_TYPES = INTEGERS | FLOATS | {BOOL}
+_TAKE_FLOAT8 = frozenset(
+    {"Cast", "DequantizeLinear", "Gather", "QuantizeLinear", "Transpose", *RESHAPES}
+)
+_TAKE_PACKED_WEIGHTS = frozenset({"DequantizeLinear"})
 
 
 @dataclass
@@ -91,21 +95,23 @@ class LoweredGraph:
 
     def _lower(self, node: ir.Node, round_: int) -> None:
         is_sizes = len(node.outputs) == 1 and self.facts.dims(node.outputs[0]) is not None
-        if not is_sizes and (not self.facts.is_standard(node) or node.op_type not in LOWERINGS):
+        op = op_of(node)
+        if not is_sizes and (op not in LOWERINGS or not self.facts.is_understood(node)):
             raise NoLowering("there is no lowering for this operator")
         for value in () if is_sizes else reads(node):
-            self._require_kernel_tensor(value)
+            self._require_kernel_tensor(value, op)
         for value in filter(use_count, node.outputs):
-            self._require_kernel_type(value)
+            self._require_kernel_type(value, op)
         operands = [] if is_sizes else [value and self._tensor(value) for value in node.inputs]
-        cx = Context(self.facts, node, len(self.tensors), self._bound)
-        results = _sizes(cx) if is_sizes else LOWERINGS[node.op_type](cx, *operands)
+        cx = Context(self.facts, node, self.tensors, self._bound)
+        results = _sizes(cx) if is_sizes else LOWERINGS[op](cx, *operands)
         for tensor in cx.tensors:
             for size in cx.computable(tensor.shape):
                 cx.require(minimum(size, 0), f"size {size} must not be negative")
         for tensor in cx.tensors:
             self.tensors[tensor.id], self.round_of[tensor.id] = tensor, round_
         self.guards += cx.guards
+        self.given |= cx.weights
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results
         ):
@@ -113,12 +119,15 @@ class LoweredGraph:
             # Inference leaves a size open where runtimes differ; the kernel has settled it.
             self.facts.table[value] = self.facts[value]._replace(shape=tensor.shape)
 
-    def _require_kernel_type(self, value: ir.Value) -> None:
-        if (dtype := known(self.facts.dtype(value), "an operand's type")) not in KERNEL_TYPES:
+    def _require_kernel_type(self, value: ir.Value, op: str = "") -> None:
+        dtype = known(self.facts.dtype(value), "an operand's type")
+        if dtype in KERNEL_TYPES or (dtype in FLOAT8S and op in _TAKE_FLOAT8):
+            return
+        if not (dtype.is_integer() and self.facts.tensor(value) and op in _TAKE_PACKED_WEIGHTS):
             raise NoLowering(f"kernels do not compute in {dtype}")
 
-    def _require_kernel_tensor(self, value: ir.Value) -> None:
-        self._require_kernel_type(value)
+    def _require_kernel_tensor(self, value: ir.Value, op: str = "") -> None:
+        self._require_kernel_type(value, op)
         _, shape, data, _ = self.facts[value]
         sizes = (*known(shape, "a rank"), *(size for size in data or () if size is not None))
         if not symbols_of(*sizes) <= self._bound:

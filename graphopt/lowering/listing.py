@@ -1,16 +1,13 @@
-"""The loop IR and the launch plan, written out for people and for bundles."""
+"""The loop IR, written out for people."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from graphopt.errors import quote
-from graphopt.ir.dims import Operation, Symbol, plainly
-from graphopt.ir.polynomial import Atom, Dim
+from graphopt.ir.dims import plainly
 from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.loop_ir import BOOL, Apply, Const, Load, Loop, Position, Scalar, Window
-from graphopt.lowering.plan import Buffer, Control, Fallback, Launch, Plan, Step
 from graphopt.lowering.planner import Planner
 
 
@@ -78,74 +75,3 @@ def _spelled(scalar: Scalar, tensor_name: Callable[[int], str]) -> str:
         case Window(_, kind, tap, term):
             return f"{kind} in each lane over {tap} of {term}"
     return "the score"
-
-
-def plan_as_data(plan: Plan) -> dict[str, Any]:
-    """JSON, as `docs/compiler.md` describes it."""
-    return {
-        "arch": plan.gpu.arch,
-        "buffers": {str(number): _buffer(buffer) for number, buffer in plan.buffers.items()},
-        "arena_size": _size(plan.arena_size),
-        "guards": [{"zero": _size(zero), "message": message} for zero, message in plan.guards],
-        "kernels": {
-            name: {"parameters": dict(kernel.parameters), "num_warps": kernel.num_warps}
-            for name, kernel in plan.kernels.items()
-        },
-        "steps": [_step(step) for step in plan.steps],
-        "outputs": plan.outputs,
-    }
-
-
-def _buffer(buffer: Buffer) -> dict[str, Any]:
-    return {
-        "storage": buffer.storage,
-        "name": buffer.name,
-        "dtype": buffer.dtype and buffer.dtype.name,
-        "shape": buffer.shape and [_size(size) for size in buffer.shape],
-        "offset": _size(buffer.offset),
-        "layout": buffer.layout,
-    }
-
-
-def _step(step: Step) -> dict[str, Any]:
-    if isinstance(step, Fallback):
-        operators = [op for op, _ in step.reasons]
-        return {"fallback": operators, "inputs": step.inputs, "outputs": step.outputs}
-    if isinstance(step, Control):
-        bodies = [
-            {"parameters": body.parameters, "results": body.results, **plan_as_data(body.plan)}
-            for body in step.bodies
-        ]
-        ports = {"operands": step.operands, "captured": step.captured, "outputs": step.writes}
-        return {"control": step.op, **ports, "bodies": bodies}
-    return {
-        "measure": _size(step.measure),
-        "small": [_size(size) for size in step.small],
-        "schedules": [
-            {"limit": limit, "launches": list(map(_launch, launches))}
-            for limit, launches in step.schedules
-        ],
-        "general": _launch(step.general),
-    }
-
-
-def _launch(launch: Launch) -> dict[str, Any]:
-    return {
-        "kernel": launch.kernel.name,
-        "programs": _size(launch.programs),
-        "buffers": launch.arguments,
-        "sizes": [_size(size) for size in launch.sizes],
-    }
-
-
-def _size(dim: Dim) -> Any:
-    if isinstance(dim, int):
-        return dim
-    return [[factor, *map(_atom, monomial)] for monomial, factor in dim.terms]
-
-
-def _atom(atom: Atom) -> Any:
-    if isinstance(atom, Operation):
-        return {atom.function.__name__: [_size(arg) for arg in atom.args]}
-    assert isinstance(atom, Symbol)
-    return atom.at_least(0).key

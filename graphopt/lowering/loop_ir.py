@@ -8,8 +8,9 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -30,6 +31,8 @@ BOOL, FLOAT, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
 INT32, DOUBLE = ir.DataType.INT32, ir.DataType.DOUBLE
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 """These are computed in float32, and rounded only by a cast, a matrix instruction or a store."""
+FLOAT8S = frozenset(x for x in ir.DataType if x.name.startswith(("FLOAT8E4", "FLOAT8E5")))
+"""These are only moved and converted: see `float8.py`."""
 
 TEMPLATES = {
     "attention": "attention",
@@ -130,6 +133,8 @@ class Loop(Scalar):
     kind: str
     over: tuple[Var, ...]
     args: tuple[Scalar, ...]
+    block: int = 0
+    """A dot may have each operand's scale as a further arg. It holds for this many terms."""
 
     @property
     def children(self) -> Sequence[Scalar]:
@@ -190,6 +195,16 @@ class Scatter:
     how: str
 
 
+class Codes(NamedTuple):
+    """How a dequantized element comes about: (code - zero) * scale."""
+
+    dtype: ir.DataType
+    """Of the codes in memory."""
+    code: Scalar
+    zero: Scalar
+    scale: Scalar
+
+
 @dataclass(frozen=True)
 class Tensor:
     id: int
@@ -206,6 +221,10 @@ class Tensor:
     """A bound on the numbers in its index arithmetic, where they may exceed its size."""
     layout: tuple[int, ...] | None = None
     """The axes from the slowest in memory to the fastest, if they are not in their own order."""
+    codes: Codes | None = None
+    """A dequantized tensor's, at `axes`."""
+    factors: tuple[str, str] | None = None
+    """A product's: the types of its operands in memory, as tuned tables name them."""
 
     @cached_property
     def loop(self) -> Loop | None:
@@ -335,10 +354,10 @@ def rewrite(
                 return position(dims(dim)[0], dtype)
             case Apply(dtype, op, args):
                 return apply(op, dtype, *map(visit, args))
-            case Loop(dtype, kind, over, args):
+            case Loop(_, _, over, args):
                 if any(var in bindings for var in over):
                     over = tuple(sorted(loop_vars(*dims(*map(Expr.of, over)))))
-                return Loop(dtype, kind, over, tuple(map(visit, args)))
+                return replace(scalar, over=over, args=tuple(map(visit, args)))
             case Window(dtype, kind, tap, term):
                 (tap,) = loop_vars(*dims(Expr.of(tap)))
                 return Window(dtype, kind, tap, visit(term))

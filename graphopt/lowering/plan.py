@@ -16,6 +16,7 @@ from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering.tuning.candidates import Tiles
 from graphopt.lowering.tuning.profile import Profile
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Gemm, Row
 from graphopt.rocm.toolchain import Kernel
 
 ALIGNMENT = 16
@@ -62,8 +63,9 @@ class Launch:
     writes: tuple[int, ...]
     sizes: tuple[Dim, ...]
     """These follow the buffers among the kernel's arguments."""
-    profile: Profile[Dim]
     tiles: Tiles
+    profile: Profile[Dim] | None = None
+    """For the cost model. A bundle does not keep it."""
 
     @property
     def arguments(self) -> tuple[int, ...]:
@@ -75,6 +77,8 @@ class Schedule(NamedTuple):
 
     limit: int | None
     launches: tuple[Launch, ...]
+    row: Row | None = None
+    """The tuned table's, if it chose the tiles."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Task:
     """These need every buffer aligned to ALIGNMENT, and all of `small` below SMALL_LIMIT."""
     measure: Dim
     small: tuple[Dim, ...]
+    gemm: Gemm | None = None
+    """The product, if tuned tables can name it. The measure is then its M."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -103,11 +109,12 @@ class Task:
         return tuple(dict.fromkeys(buffer for x in self.launches for buffer in x.writes))
 
     def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
-        if aligned and all(size(count) < SMALL_LIMIT for count in self.small):
-            for limit, launches in self.schedules:
-                if limit is None or size(self.measure) <= limit:
-                    return launches
+        if aligned and self.schedules and all(size(count) < SMALL_LIMIT for count in self.small):
+            return self.schedule_for(size(self.measure)).launches
         return (self.general,)
+
+    def schedule_for(self, measure: int) -> Schedule:
+        return next(x for x in self.schedules if x.limit is None or measure <= x.limit)
 
 
 @dataclass(frozen=True)

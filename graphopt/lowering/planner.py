@@ -22,6 +22,7 @@ from graphopt.lowering.partitions import fallback_step
 from graphopt.lowering.plan import Body, Buffer, Control, Fallback, Plan, Step
 from graphopt.lowering.tasks import Fits, Job, KernelTable, TaskMaker
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Table
 
 
 def planner_for(model: ir.Model, *, fallback: bool) -> Planner:
@@ -56,9 +57,9 @@ class Planner:
         self.tensors = choose_layouts(groups, graph.tensors, weights, fixed)
         self.nests = [nest_of(group, self.tensors) for group in groups]
 
-    def plan(self, gpu: Gpu, fits: Fits | None = None) -> Plan:
+    def plan(self, gpu: Gpu, fits: Fits | None = None, tuned: Table | None = None) -> Plan:
         """With `fits`, a kernel that it refuses makes way for the next best tiling."""
-        return self._plan(KernelTable(gpu, fits))
+        return self._plan(KernelTable(gpu, fits, tuned or Table()))
 
     def _plan(self, kernels: KernelTable) -> Plan:
         graph, maker = self.graph, TaskMaker(self.tensors, kernels)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,19 +12,23 @@ import onnx_ir as ir
 from graphopt.ir.dims import Shape, at_most, select
 from graphopt.ir.polynomial import Dim, low, product
 from graphopt.lowering.codegen.kernels import Generated, generate
+from graphopt.lowering.float8 import native_product
 from graphopt.lowering.fusion.groups import Group
-from graphopt.lowering.loop_ir import Tensor
+from graphopt.lowering.loop_ir import FLOAT8S, Scalar, Tensor, loops_of
 from graphopt.lowering.nests import nest_of
 from graphopt.lowering.plan import SMALL_LIMIT, Launch, Schedule, Task
 from graphopt.lowering.splitting import Stage, split_dot, split_reduction
 from graphopt.lowering.tuning.candidates import Tiles
 from graphopt.lowering.tuning.choice import Choice, choose, choose_lean, measure
+from graphopt.lowering.tuning.dispatch import convolves, dispatch, gemm_of
 from graphopt.lowering.tuning.profile import Profile, profile_of
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Row, Table
 from graphopt.rocm.toolchain import Kernel
 
 Fits = Callable[[Kernel, Gpu], bool]
 _MOST_ATTEMPTS = 12
+_NAME_DIGITS = 10
 
 
 class Job(NamedTuple):
@@ -33,25 +38,23 @@ class Job(NamedTuple):
 
 
 class KernelTable:
-    """Names kernels. Launches with the same code, as in repeated layers, share one."""
+    """Names each kernel after its code, so repeated layers share one and a bundle can find it."""
 
-    def __init__(self, gpu: Gpu, fits: Fits | None) -> None:
+    def __init__(self, gpu: Gpu, fits: Fits | None, tuned: Table) -> None:
         """`fits` asks the compiler, whose verdict overrules the estimate of the tiling."""
-        self.gpu, self._fits = gpu, fits
-        self._known: dict[object, Kernel] = {}
+        self.gpu, self._fits, self.tuned = gpu, fits, tuned
+        self._known: dict[str, Kernel] = {}
         self._verdicts: dict[str, bool] = {}
-        self._counts: Counter[str] = Counter()
 
     def get(self, pattern: str, code: Generated, tiles: Tiles, *, promises: bool) -> Kernel:
-        key = code.body, tuple(code.parameters.values()), tiles.waves, tiles.stages, promises
-        if key not in self._known:
-            name = pattern.format(self._counts[pattern])
-            self._counts[pattern] += 1
+        facts = code.body, code.parameters, tiles.waves, tiles.stages, promises
+        name = pattern.format(hashlib.sha256(repr(facts).encode()).hexdigest()[:_NAME_DIGITS])
+        if name not in self._known:
             source = f"def {name}({', '.join(code.parameters)}):\n{code.body}"
-            self._known[key] = Kernel(
+            self._known[name] = Kernel(
                 name, source, code.parameters, tiles.waves, tiles.stages, promises
             )
-        return self._known[key]
+        return self._known[name]
 
     def fits(self, kernel: Kernel) -> bool:
         if kernel.name not in self._verdicts:
@@ -66,14 +69,18 @@ class TaskMaker:
         """The elements of each, which are none at sizes that take another schedule."""
 
     def task(self, job: Job) -> Task:
+        job = job._replace(nest=_with_native_operands(job.nest, self._gpu))
         profile = profile_of(job.nest, self.tensors)
-        general = self._general(job, profile)
+        general, gemm = self._general(job, profile), gemm_of(job.nest, profile)
         limits = self._limits(job.nest, [general])
         if any(low(size) >= SMALL_LIMIT for size in limits):
             return Task(general, (), measure(profile), ())
-        schedules = self._schedules(job, profile)
+        rows = self._kernels.tuned.rows(self._gpu, gemm) if gemm else {}
+        schedules = self._schedules(job, profile, rows)
         launches = [launch for schedule in schedules for launch in schedule.launches]
-        return Task(general, schedules, measure(profile), self._limits(job.nest, launches))
+        # With static sizes, the measure is the batch.
+        size = profile.extents[1] if gemm else measure(profile)
+        return Task(general, schedules, size, self._limits(job.nest, launches), gemm)
 
     def _general(self, job: Job, profile: Profile[Dim]) -> Launch:
         refused: frozenset[Tiles] = frozenset()
@@ -84,15 +91,19 @@ class TaskMaker:
             refused |= {tiles}
         return launch
 
-    def _schedules(self, job: Job, profile: Profile[Dim]) -> tuple[Schedule, ...]:
+    def _schedules(
+        self, job: Job, profile: Profile[Dim], rows: Mapping[int, Row]
+    ) -> tuple[Schedule, ...]:
         refused: frozenset[Tiles] = frozenset()
         for _ in range(_MOST_ATTEMPTS):
             choices = choose(profile, self._gpu, refused)
+            choices = dispatch(profile, rows, choices, refused) if rows else choices
             if not choices:
                 break
+            starts = (0, *((choice.limit or 0) + 1 for choice in choices))
             schedules = tuple(
-                Schedule(choice.limit, tuple(self._launches(job, profile, choice)))
-                for choice in choices
+                Schedule(x.limit, tuple(self._launches(job, profile, x, start)), x.row)
+                for x, start in zip(choices, starts)
             )
             spilling = {
                 choice.tiles
@@ -104,12 +115,18 @@ class TaskMaker:
             refused |= spilling
         return ()
 
-    def _launches(self, job: Job, profile: Profile[Dim], choice: Choice) -> Iterator[Launch]:
+    def _launches(
+        self, job: Job, profile: Profile[Dim], choice: Choice, start: int
+    ) -> Iterator[Launch]:
+        """For the measures from `start` up to the choice's limit."""
+
         def workspace(dtype: ir.DataType, shape: Shape) -> Tensor:
             tensor = Tensor(len(self.tensors), dtype, shape, "a workspace")
             room = 0 if choice.limit is None else choice.limit - measure(profile)
             self.tensors[tensor.id] = tensor
-            self.workspaces[tensor.id] = select(room, product(shape), 0)
+            self.workspaces[tensor.id] = select(
+                room, select(measure(profile) - start, product(shape), 0), 0
+            )
             return tensor
 
         tiles, split = choice.tiles, split_dot if job.nest.kind == "dot" else split_reduction
@@ -129,7 +146,7 @@ class TaskMaker:
         suffix = "_general" if general else "_finish" if stage.finishes else ""
         pattern = f"{_stem(job.nest)}_{{}}{suffix}"
         kernel = self._kernels.get(pattern, code, tiles, promises=not general)
-        return Launch(kernel, code.programs, code.reads, code.writes, code.sizes, profile, tiles)
+        return Launch(kernel, code.programs, code.reads, code.writes, code.sizes, tiles, profile)
 
     def _limits(self, nest: Group, launches: list[Launch]) -> tuple[Dim, ...]:
         """What must stay small for indices to fit 32 bits."""
@@ -144,7 +161,11 @@ class TaskMaker:
 
 
 def _stem(nest: Group) -> str:
-    if nest.kind != "dot":
-        return nest.kind
-    convolves = any(t.is_template and "Conv" in t.origin.partition(" ")[0] for t in nest.fused)
-    return "conv" if convolves else "gemm"
+    return nest.kind if nest.kind != "dot" else "conv" if convolves(nest) else "gemm"
+
+
+def _with_native_operands(nest: Group, gpu: Gpu) -> Group:
+    """The one thing in a kernel's meaning that depends on the GPU: its kind of 8-bit float."""
+    dots = (x for x in loops_of(*nest.scalars) if x.kind == "dot" and x.args[0].dtype in FLOAT8S)
+    parts: dict[Scalar, Scalar] = {x: y for x in dots if (y := native_product(x, gpu)) != x}
+    return replace(nest, stores=tuple(x.replacing(parts) for x in nest.stores)) if parts else nest

@@ -29,7 +29,7 @@ class Source:
             raise GraphoptError(
                 f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"
             )
-        self._model, self._signature = model, signature
+        self.model, self._signature = model, signature
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
 
     @cached_property
@@ -47,13 +47,13 @@ class Source:
                 from graphopt.parsers.tensorflow.reader import read_model
 
                 return read_model(*self.tensorflow, self._signature, ends or Ends())
-        if isinstance(self._model, onnx.ModelProto):
-            return read_proto(with_valid_strings(self._model))
-        if isinstance(self._model, ir.Model):
-            sort_model(self._model)  # Copying needs the order; it changes no meaning.
-            validate(self._model)
-            return copy_model(self._model)
-        return read_file(self._model)
+        if isinstance(self.model, onnx.ModelProto):
+            return read_proto(with_valid_strings(self.model))
+        if isinstance(self.model, ir.Model):
+            sort_model(self.model)  # Copying needs the order; it changes no meaning.
+            validate(self.model)
+            return copy_model(self.model)
+        return read_file(self.model)
 
     @property
     def binary_file(self) -> Path | None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, UnsupportedError, quote
+from graphopt.errors import GraphoptError, UnsupportedError, quote, suggestion
 from graphopt.ir.extras import extras_of
 from graphopt.ir.nodes import opset_of
 from graphopt.ir.order import sort_model
@@ -123,6 +122,4 @@ def _reason_to_leave_alone(model: ir.Model) -> str | None:
 def _require_known_rules(options: Options) -> None:
     known = [*RULES, *(rule.name for rule in options.rules), cleanup.SHARE_WEIGHTS, CHOOSE_LAYOUT]
     for name in sorted(options.skip.difference(known)):
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"; did you mean {quote(close[0])}?" if close else ""
-        raise GraphoptError(f"there is no rule named {quote(name)}{hint}")
+        raise GraphoptError(f"there is no rule named {quote(name)}{suggestion(name, known)}")

@@ -12,11 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphopt.errors import UnsupportedError
 from graphopt.rocm.gpus import Gpu
 
+OLDEST_TRITON = (3, 6)
+_SCRATCH_POINTERS = 2
 _MATRIX = re.compile(r"\b(v_mfma_|v_wmma_|wgmma\.mma|mma\.sync)")
 _WIDE_LOAD = re.compile(
     r"\b((buffer|global)_load_(lds_)?(dwordx4|b128)\b|ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg)"
@@ -47,13 +49,45 @@ class Resources:
     matrix_instructions: bool
     wide_loads: bool
 
+    def fit(self, gpu: Gpu) -> bool:
+        """Triton itself lets a kernel spill, and lets too much LDS pass until the launch."""
+        return not self.spilled_vgprs and self.lds_bytes <= gpu.lds_bytes
+
+
+class CodeObject(NamedTuple):
+    """A kernel's machine code, and what a launch must give it."""
+
+    image: bytes
+    threads: int
+    lds_bytes: int
+    null_pointers: int
+    """They follow the kernel's own arguments, for scratch memory that ours never use."""
+
+
+class Built(NamedTuple):
+    code: CodeObject
+    resources: Resources
+    assembly: str
+
 
 def require_triton() -> None:
+    """The extras set no lower bounds, since pip would replace a ROCm build to meet one."""
     for package in ("torch", "triton"):
         if importlib.util.find_spec(package) is None:
             raise UnsupportedError(
-                f"this needs {package}, which is not installed; install graphopt's 'triton' extra"
+                f"this needs {package}, which is not installed; install graphopt's 'triton' extra, "
+                "or with an AMD GPU what 'graphopt doctor' says"
             )
+    import triton
+
+    if release(triton.__version__) < OLDEST_TRITON:
+        raise UnsupportedError(
+            f"Triton {triton.__version__} is too old; 'graphopt doctor' says what to install"
+        )
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 @lru_cache(maxsize=1024)
@@ -99,10 +133,15 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
         )
 
 
-def code_object(compiled: Any) -> tuple[str, bytes]:
-    """Its file suffix and its bytes."""
-    suffix = "hsaco" if "hsaco" in compiled.asm else "cubin"
-    return suffix, compiled.asm[suffix]
+def code_suffix(gpu: Gpu) -> str:
+    return "hsaco" if gpu.backend == "hip" else "cubin"
+
+
+def build(kernel: Kernel, gpu: Gpu) -> Built:
+    compiled = compile_kernel(kernel, gpu)
+    image, metadata = compiled.asm[code_suffix(gpu)], compiled.metadata
+    code = CodeObject(image, metadata.num_warps * gpu.wave_size, metadata.shared, _SCRATCH_POINTERS)
+    return Built(code, resources_of(compiled), assembly_of(compiled))
 
 
 def assembly_of(compiled: Any) -> str:
@@ -129,9 +168,7 @@ def resources_of(compiled: Any) -> Resources:
 
 
 def fits(kernel: Kernel, gpu: Gpu) -> bool:
-    """Triton itself lets a kernel spill, and lets too much LDS pass until the launch."""
-    resources = resources_of(compile_kernel(kernel, gpu))
-    return not resources.spilled_vgprs and resources.lds_bytes <= gpu.lds_bytes
+    return resources_of(compile_kernel(kernel, gpu)).fit(gpu)
 
 
 def _cubin_usage(cubin: bytes) -> str:

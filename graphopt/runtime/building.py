@@ -8,84 +8,164 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import onnx
 import onnx_ir as ir
 
-from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, cause, printable
 from graphopt.files import PathLike, atomic_write
+from graphopt.ir import weights
 from graphopt.ir.saving import write_scratch
 from graphopt.lowering.access import typical
-from graphopt.lowering.listing import loop_listing, plan_as_data
+from graphopt.lowering.listing import loop_listing
 from graphopt.lowering.plan import Plan
-from graphopt.lowering.planner import planner_for
+from graphopt.lowering.planner import Planner, planner_for
+from graphopt.parsers.onnx import read_file
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.rocm.gpus import gpu_named
-from graphopt.rocm.toolchain import (
-    assembly_of,
-    code_object,
-    compile_kernel,
-    fits,
-    require_triton,
-    resources_of,
-)
-from graphopt.runtime.bundle import write_bundle
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Table
+from graphopt.rocm.toolchain import code_suffix, require_triton
+from graphopt.rocm.workshop import Workshop
+from graphopt.runtime.archive import write_archive
+from graphopt.runtime.bundle import FORMAT, MANIFEST, VERSION, WEIGHTS
+from graphopt.runtime.feeds import signature_of
+from graphopt.runtime.plan_format import Data, PlanWriter
 from graphopt.runtime.program import announce_fallbacks
 from graphopt.version import __version__
 
+_OTHER_WEIGHTS = "weights.bin"
+_WEIGHT_ALIGNMENT = 256
+
 
 def build_bundle(
-    model: ir.Model, archs: Sequence[str], output: PathLike, dump: Path | None = None
+    model: ir.Model,
+    gpus: Sequence[Gpu],
+    output: PathLike,
+    tuned: Table,
+    *,
+    dump: Path | None = None,
+    jobs: int | None = None,
 ) -> dict[str, Any]:
-    """Rewrites `model`. Returns what the manifest says of each architecture."""
-    gpus = list(dict.fromkeys(map(gpu_named, archs)))
-    if not gpus:
-        raise GraphoptError("no architecture is given")
+    """Rewrites `model`. Returns what the manifest says of each target."""
     require_triton()
     import triton
 
+    ports = [
+        {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
+        for name, x in signature_of(model).ports.items()
+    ]
     # A Loop has kernels and an LSTM has none. The ONNX Runtime backend fuses it as it loads.
     optimize_in_place(model, Options(skip=frozenset({"fuse_recurrence"})))
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-        # The stored graph is plain ONNX, so that any backend can run it.
-        write_scratch(model, Path(folder))
-        members: dict[str, bytes | Path] = {f.name: f for f in sorted(Path(folder).iterdir())}
-        planner = planner_for(model, fallback=True)
-        plans = [planner.plan(gpu, fits) for gpu in gpus]
-        fallbacks = announce_fallbacks(plans[0])
-        listings = {"loops.txt": loop_listing(planner)}
-        targets = {
-            plan.gpu.arch: _build_target(plan, members, listings) | {"fallbacks": fallbacks}
-            for plan in plans
-        }
-        manifest = {"graphopt": __version__, "triton": triton.__version__, "targets": targets}
+    with (
+        tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder,
+        Workshop(jobs) as workshop,
+        Path(folder, _OTHER_WEIGHTS).open("wb") as others,
+    ):
+        # Planning from the stored graph lets a plan point at its weights, and not repeat them.
+        stored = write_scratch(model, Path(folder), separate_weights=True)
+        planner = planner_for(read_file(stored), fallback=True)
+        plans = fitting_plans(planner, gpus, tuned, workshop)
+        contents = _Contents(others, workshop)
+        contents.listings["loops.txt"] = loop_listing(planner) if dump else ""
+        fallbacks = {"fallbacks": announce_fallbacks(plans[0])}
+        targets = {plan.gpu.name: contents.add_target(plan) | fallbacks for plan in plans}
+        others.close()
+        versions = {"version": VERSION, "graphopt": __version__, "triton": triton.__version__}
+        files = {x.name: x for x in sorted(Path(folder).iterdir()) if x.stat().st_size}
         if dump is not None:
-            _write_listings(dump, listings)
-        write_bundle(output, manifest, members)
+            _write_listings(dump, contents.listings)
+        members: dict[str, bytes | Path] = {**contents.members, **files}
+        manifest = {"format": FORMAT, **versions, "inputs": ports, "targets": targets}
+        text = json.dumps(manifest | {"members": list(members)}, indent=1)
+        write_archive(output, {MANIFEST: text.encode(), **members})
     return targets
 
 
-def _build_target(
-    plan: Plan, members: dict[str, bytes | Path], listings: dict[str, str]
-) -> dict[str, Any]:
-    arch, kernels = plan.gpu.arch, {}
-    launches = Counter(x.kernel.name for task in plan.tasks for x in task.pick(typical))
-    listings[f"{arch}/plan.json"] = text = json.dumps(plan_as_data(plan), indent=1)
-    members[f"{arch}/plan.json"] = text.encode()
-    for done, (name, kernel) in enumerate(plan.kernels.items()):
-        progress.report(f"compiling for {arch}", done, len(plan.kernels))
-        compiled = compile_kernel(kernel, plan.gpu)
-        resources = resources_of(compiled)
-        if resources.lds_bytes > plan.gpu.lds_bytes:
-            raise UnsupportedError(f"kernel {name} needs more LDS than {arch} has")
-        suffix, code = code_object(compiled)
-        members[f"{arch}/{name}.{suffix}"] = code
-        listings[f"{arch}/{name}.py"] = f"@triton.jit\n{kernel.source}"
-        listings[f"{arch}/{name}.s"] = assembly_of(compiled)
-        kernels[name] = {"launches": launches[name], **asdict(resources)}
-    return {"launches": launches.total(), "kernels": kernels}
+def fitting_plans(
+    planner: Planner, gpus: Sequence[Gpu], tuned: Table, workshop: Workshop
+) -> list[Plan]:
+    """Most kernels fit, so all are compiled at once. If one does not, its plan is made again."""
+    drafts = [planner.plan(gpu, workshop.order, tuned) for gpu in gpus]
+    return [
+        draft
+        if all(workshop.fits(kernel, draft.gpu) for kernel in draft.kernels.values())
+        else planner.plan(draft.gpu, workshop.fits, tuned)
+        for draft in drafts
+    ]
+
+
+class _Contents:
+    """The members of a bundle and the files of its dump, as they gather."""
+
+    def __init__(self, other_weights: BinaryIO, workshop: Workshop) -> None:
+        self._other_weights, self._workshop = other_weights, workshop
+        self.members: dict[str, bytes] = {}
+        self.listings: dict[str, str] = {}
+        self._places: dict[int, Data] = {}
+        self._fragments: dict[int, str] = {}
+
+    def add_target(self, plan: Plan) -> Data:
+        gpu, kernels, figures = plan.gpu, {}, {}
+        launches = Counter(x.kernel.name for task in plan.tasks for x in task.pick(typical))
+        for name, kernel in plan.kernels.items():
+            code, resources, assembly = self._workshop.built(kernel, gpu)
+            if resources.lds_bytes > gpu.lds_bytes:
+                raise UnsupportedError(f"kernel {name} needs more LDS than {gpu.arch} has")
+            self.members[f"{gpu.name}/{name}.{code_suffix(gpu)}"] = code.image
+            self.listings[f"{gpu.name}/{name}.py"] = f"@triton.jit\n{kernel.source}"
+            self.listings[f"{gpu.name}/{name}.s"] = assembly
+            figures[name] = {"launches": launches[name], **asdict(resources)}
+            kernels[name] = {
+                "parameters": kernel.parameters,
+                "waves": kernel.num_warps,
+                "stages": kernel.num_stages,
+                "promises": kernel.promises,
+                "threads": code.threads,
+                "lds_bytes": code.lds_bytes,
+                "null_pointers": code.null_pointers,
+            }
+        rows = dict.fromkeys(x.row for task in plan.tasks for x in task.schedules)
+        data = {
+            "kernels": kernels,
+            **PlanWriter(self._weight, self._fragment).plan(plan),
+            "tuned": [(x.m, x.gemm, x.tiles, x.microseconds) for x in rows if x],
+            "refused": self._workshop.refused(gpu),
+        }
+        self.members[f"{gpu.name}/plan.json"] = json.dumps(data, separators=(",", ":")).encode()
+        self.listings[f"{gpu.name}/plan.json"] = json.dumps(data, indent=1)
+        hardware = {"arch": gpu.arch, "compute_units": gpu.compute_units}
+        return {**hardware, "launches": launches.total(), "kernels": figures}
+
+    def _weight(self, tensor: weights.Tensor) -> Data:
+        if id(tensor) not in self._places:
+            self._places[id(tensor)] = self._place(tensor)
+        return self._places[id(tensor)]
+
+    def _place(self, tensor: weights.Tensor) -> Data:
+        file, is_raw = self._other_weights, tensor.dtype.numpy().kind != "O"
+        is_raw = is_raw and tensor.dtype.bitwidth >= 8
+        form = {"dtype": tensor.dtype.name, "shape": weights.dims_of(tensor)}
+        if is_raw and isinstance(tensor, weights.FileTensor) and tensor.file.path.name == WEIGHTS:
+            return {"member": WEIGHTS, "offset": tensor.offset, **form}
+        # Even an empty weight needs the member to be there.
+        file.write(bytes(-file.tell() % _WEIGHT_ALIGNMENT if file.tell() else _WEIGHT_ALIGNMENT))
+        place = {"member": _OTHER_WEIGHTS, "offset": file.tell()}
+        if not is_raw:
+            message = onnx.numpy_helper.from_array(_with_bytes(tensor.numpy()))
+            return {**place, "length": file.write(message.SerializeToString())}
+        file.writelines(weights.chunks(tensor))
+        return place | form
+
+    def _fragment(self, model: onnx.ModelProto) -> str:
+        name = self._fragments.setdefault(id(model), f"fallback-{len(self._fragments)}.onnx")
+        self.members[name] = model.SerializeToString()
+        return name
+
+
+def _with_bytes(array: weights.Array) -> weights.Array:
+    return array.astype(object) if array.dtype.kind == "S" else array
 
 
 def _write_listings(folder: Path, listings: dict[str, str]) -> None:

@@ -1,87 +1,157 @@
-"""The `.gopt` file: a zip of a manifest, the optimized graph, and each GPU's plan and code."""
+"""Reads a `.gopt` file: a manifest, the optimized graph, and each GPU's plan and code."""
 
 from __future__ import annotations
 
 import json
-import shutil
-import tempfile
+import math
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from graphopt.errors import GraphoptError, cause
-from graphopt.files import PathLike, atomic_write
-from graphopt.ir.extras import extras_of
-from graphopt.parsers.onnx import read_file
+from graphopt.ir.dims import ShapeConflict
+from graphopt.ir.weights import ProtoTensor, Tensor, WeightFile
+from graphopt.lowering.plan import Plan
+from graphopt.parsers.onnx import read_proto
+from graphopt.parsers.onnx.strings import parse_model
+from graphopt.rocm.gpus import Gpu, gpu_like
+from graphopt.rocm.tables import Gemm, Row
+from graphopt.rocm.toolchain import CodeObject, Kernel, code_suffix
+from graphopt.runtime.archive import Archive
+from graphopt.runtime.feeds import Port, Signature
+from graphopt.runtime.plan_format import Data, PlanReader
 
 FORMAT = "graphopt-bundle"
 VERSION = 1
 MANIFEST, MODEL, WEIGHTS = "manifest.json", "model.onnx", "model.onnx.data"
-_LARGEST_MANIFEST = 16 << 20
+_LARGEST_JSON = 256 << 20
+_DAMAGE = (
+    *(ArithmeticError, AttributeError, DecodeError, EOFError, LookupError, OSError, RuntimeError),
+    *(ShapeConflict, TypeError, ValueError, zipfile.BadZipFile),
+)
 
 
 def is_bundle(path: Path) -> bool:
     if path.suffix == ".gopt" or not path.is_file():
         return path.suffix == ".gopt"
     try:
-        with zipfile.ZipFile(path) as archive:
-            return MANIFEST in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
+        return MANIFEST in Archive(path)
+    except _DAMAGE:
         return False
 
 
-def write_bundle(
-    path: PathLike, manifest: Mapping[str, Any], members: Mapping[str, bytes | Path]
-) -> None:
-    """Members are stored as they are and without dates, so the same input gives the same bytes."""
-    header = {"format": FORMAT, "version": VERSION, **manifest}
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in {MANIFEST: json.dumps(header, indent=1).encode(), **members}.items():
-            if isinstance(content, bytes):
-                archive.writestr(zipfile.ZipInfo(name), content)
-                continue
-            entry = zipfile.ZipInfo.from_file(content, name)
-            entry.date_time, entry.external_attr = (1980, 1, 1, 0, 0, 0), 0
-            with content.open("rb") as source, archive.open(entry, "w") as member:
-                shutil.copyfileobj(source, member)
+class Target(NamedTuple):
+    folder: str
+    gpu: Gpu
+
+
+class Choices(NamedTuple):
+    """What the build knew besides the graph. With them, the same kernels can be generated again."""
+
+    refused: frozenset[str]
+    rows: list[Row]
+
+
+class Bundle:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._plans: dict[Target, Data] = {}
+        with _reading():
+            self._archive = Archive(path)
+            self._archive.verify([MANIFEST])
+            manifest = self._json(MANIFEST)
+            _require_known_version(manifest)
+            self._archive.verify(manifest["members"])
+            self.triton = str(manifest["triton"])
+            self.signature = Signature(dict(map(_port, manifest["inputs"])))
+            self.targets = [
+                Target(folder, gpu_like(str(x["arch"]), int(x["compute_units"])))
+                for folder, x in manifest["targets"].items()
+            ]
+            if not self.targets or min(x.gpu.compute_units for x in self.targets) < 1:
+                raise ValueError("it has no target")
+
+    def model(self) -> ir.Model:
+        """Its weights stay in the bundle."""
+        with _reading():
+            files = {}
+            if WEIGHTS in self._archive:
+                window = self._archive.start(WEIGHTS), len(self._archive[WEIGHTS])
+                files[WEIGHTS] = WeightFile(self._path.absolute(), window=window)
+            return read_proto(parse_model(bytes(self._archive[MODEL])), weight_files=files)
+
+    def kernels(self, target: Target) -> dict[str, Kernel]:
+        """They have no source: that is generated again from the graph, and never loaded."""
+        with _reading():
+            return {
+                name: Kernel(
+                    name, "", dict(x["parameters"]), x["waves"], x["stages"], x["promises"]
+                )
+                for name, x in self._plan(target)["kernels"].items()
+            }
+
+    def code_objects(self, target: Target) -> dict[str, CodeObject]:
+        with _reading():
+            return {
+                name: CodeObject(
+                    bytes(self._archive[f"{target.folder}/{name}.{code_suffix(target.gpu)}"]),
+                    *(int(x[key]) for key in ("threads", "lds_bytes", "null_pointers")),
+                )
+                for name, x in self._plan(target)["kernels"].items()
+            }
+
+    def choices(self, target: Target) -> Choices:
+        with _reading():
+            data, gpu = self._plan(target), target.gpu
+            rows = [
+                Row(gpu.arch, gpu.compute_units, int(m), Gemm(*gemm), tuple(tiles), float(time))
+                for m, gemm, tiles, time in data["tuned"]
+            ]
+            return Choices(frozenset(data["refused"]), rows)
+
+    def plan(self, target: Target, kernels: Mapping[str, Kernel]) -> Plan:
+        with _reading():
+            reader = PlanReader(target.gpu, kernels, self._weight, self._fragment)
+            return reader.plan(self._plan(target))
+
+    def _plan(self, target: Target) -> Data:
+        if target not in self._plans:
+            self._plans[target] = self._json(f"{target.folder}/plan.json")
+        return self._plans[target]
+
+    def _json(self, name: str) -> Any:
+        if len(content := self._archive[name]) > _LARGEST_JSON:
+            raise ValueError(f"{name} is larger than {_LARGEST_JSON >> 20} MiB")
+        return json.loads(bytes(content))
+
+    def _weight(self, data: Data) -> Tensor:
+        content = self._archive[data["member"]][data["offset"] :]
+        if "length" in data:
+            return ProtoTensor(onnx.TensorProto.FromString(bytes(content[: data["length"]])))
+        dtype, shape = ir.DataType[data["dtype"]], data["shape"]
+        return ir.Tensor(np.frombuffer(content, dtype.numpy(), math.prod(shape)).reshape(shape))
+
+    def _fragment(self, name: str) -> onnx.ModelProto:
+        return parse_model(bytes(self._archive[name]))
 
 
 @contextmanager
-def opened_bundle(path: Path) -> Iterator[ir.Model]:
-    """The bundle's graph. Kernel source is always generated again from it, never loaded."""
-    with tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                _require_known_version(archive)
-                for name in (MODEL, *{WEIGHTS}.intersection(archive.namelist())):
-                    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
-                        raise ValueError(
-                            f"{name} is compressed, which a bundle's members never are"
-                        )
-                    archive.extract(name, folder)
-        except (
-            OSError,
-            EOFError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
-            raise GraphoptError(f"not a readable bundle: {cause(error)}") from None
-        model = read_file(Path(folder, MODEL))
-        extras_of(model).path = path
-        yield model
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        why = f"{cause(error)} is missing" if isinstance(error, KeyError) else cause(error)
+        raise GraphoptError(f"not a readable bundle: {why}") from None
 
 
-def _require_known_version(archive: zipfile.ZipFile) -> None:
-    with archive.open(MANIFEST) as member:
-        manifest = json.loads(member.read(_LARGEST_MANIFEST))
+def _require_known_version(manifest: Any) -> None:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError("its manifest is not a graphopt bundle's")
     if manifest.get("version") != VERSION:
@@ -89,3 +159,9 @@ def _require_known_version(archive: zipfile.ZipFile) -> None:
             f"its format version is {manifest.get('version')!r}, and this graphopt reads "
             f"version {VERSION}; upgrade graphopt"
         )
+
+
+def _port(data: Data) -> tuple[str, Port]:
+    dtype = data["dtype"] and ir.DataType[data["dtype"]]
+    shape = None if data["shape"] is None else tuple(data["shape"])
+    return str(data["name"]), Port(dtype, shape, bool(data["required"]))

@@ -15,18 +15,21 @@ import torch
 from graphopt import progress
 from graphopt.ir.polynomial import Atom
 from graphopt.lowering.graph import KERNEL_TYPES
+from graphopt.lowering.loop_ir import FLOAT8S
 from graphopt.lowering.plan import ALIGNMENT, Body, Buffer, Control, Fallback, Launch, Plan, Task
 from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
 from graphopt.runtime.launcher import Launcher, Work
 from graphopt.runtime.sizes import Sizes
-from graphopt.runtime.tensors import is_torch, to_numpy, to_torch, torch_type
+from graphopt.runtime.tensors import as_result, is_torch, to_numpy, to_torch, torch_type
 
 Watch = Callable[[Launch, Sizes, Work], None]
 """Is handed each launch, and must do its work."""
 
 _REMEMBERED_SHAPES = 64
 _LARGEST_STAGED = 1 << 20
+_BYTE = torch.uint8
+"""Kernels take bools and 8-bit floats as their bits."""
 
 
 @dataclass
@@ -46,7 +49,7 @@ class Executor:
         self.plan, self.launcher = plan, launcher
         self._inputs = plan.inputs
         self._stored = {
-            number: self._upload(buffer, buffer.data.numpy())
+            number: self._upload(buffer, as_result(buffer.data))
             for number, buffer in plan.buffers.items()
             if buffer.data is not None
         }
@@ -163,7 +166,9 @@ class Executor:
         for launch in task.pick(sizes, aligned=aligned):
             programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
             if programs and any(values[number].numel() for number in launch.writes):
-                raw = [t.view(torch.uint8) if t.dtype == torch.bool else t for t in tensors]
+                raw = [
+                    t if t.dtype == torch.int8 or t.itemsize > 1 else t.view(_BYTE) for t in tensors
+                ]
                 arguments = launch.kernel, programs, raw, list(map(sizes, launch.sizes))
                 bound.append((launch, partial(self.launcher.launch, *arguments)))
         return bound
@@ -177,10 +182,10 @@ class Executor:
 
     def _upload(self, buffer: Buffer, value: Any) -> Any:
         """What no kernel can read stays on the host, for the fallbacks."""
-        if buffer.dtype not in KERNEL_TYPES:
+        if buffer.dtype not in KERNEL_TYPES and buffer.dtype not in FLOAT8S:
             return value
-        value = value if buffer.layout is None else value.transpose(buffer.layout)
-        return to_torch(value, self.launcher.device).contiguous()
+        value = to_torch(value, self.launcher.device)
+        return (value if buffer.layout is None else value.permute(buffer.layout)).contiguous()
 
     def _outputs(self, values: Mapping[int, Any]) -> dict[str, Any]:
         """Each output owns its memory, even one that repeats an input, a weight or another."""

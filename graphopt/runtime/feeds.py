@@ -9,54 +9,58 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, UnsupportedError, about, cause, listing, quote
+from graphopt.errors import GraphoptError, UnsupportedError, about, cause, listing, printable, quote
 from graphopt.files import PathLike, atomic_write
+from graphopt.ir.dims import declarable
 from graphopt.ir.facts import declared_dtype
 from graphopt.ir.infer.analysis import declared_shape
-from graphopt.ir.polynomial import Dim
 from graphopt.ir.weights import Array
 from graphopt.runtime.tensors import is_torch, to_numpy
 
 
-class _Port(NamedTuple):
+class Port(NamedTuple):
     dtype: ir.DataType | None
-    shape: list[Dim | None] | None
+    shape: tuple[int | str | None, ...] | None
     required: bool
 
 
+def signature_of(model: ir.Model) -> Signature:
+    def port(value: ir.Value) -> Port:
+        sizes = declared_shape(value)
+        shape = (
+            None if sizes is None else tuple(None if x is None else declarable(x) for x in sizes)
+        )
+        return Port(declared_dtype(value), shape, not value.is_initializer())
+
+    return Signature({value.name or "": port(value) for value in model.graph.inputs})
+
+
 class Signature:
-    def __init__(self, model: ir.Model) -> None:
-        self._ports = {
-            value.name or "": _Port(
-                declared_dtype(value), declared_shape(value), not value.is_initializer()
-            )
-            for value in model.graph.inputs
-        }
+    def __init__(self, ports: dict[str, Port]) -> None:
+        self.ports = ports
 
     def validate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed, with Python numbers and lists made arrays. Arrays are never converted."""
         if not isinstance(feed, Mapping):
             raise GraphoptError("a feed is a dict from input names to tensors")
         # TensorFlow's tensor "x:0" goes by "x" too.
-        short = {
-            name[:-2]: name for name in self._ports if name.endswith(":0") and name not in feed
-        }
-        feed = {n if n in self._ports else short.get(n, n): value for n, value in feed.items()}
-        expected = listing([quote(name) for name, port in self._ports.items() if port.required])
+        short = {name[:-2]: name for name in self.ports if name.endswith(":0") and name not in feed}
+        feed = {n if n in self.ports else short.get(n, n): value for n, value in feed.items()}
+        expected = listing([quote(name) for name, port in self.ports.items() if port.required])
         for name in feed:
-            if name not in self._ports:
+            if name not in self.ports:
                 raise GraphoptError(f"there is no input {quote(name)}; the inputs are {expected}")
-        for name, port in self._ports.items():
+        for name, port in self.ports.items():
             if port.required and name not in feed:
                 raise GraphoptError(f"input {quote(name)} is missing; the inputs are {expected}")
-        named: dict[Dim, tuple[int, str]] = {}
+        named: dict[int | str, tuple[int, str]] = {}
         return {name: self._tensor(name, value, named) for name, value in feed.items()}
 
     def numpy_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         return {name: to_numpy(value) for name, value in self.validate(feed).items()}
 
-    def _tensor(self, name: str, value: Any, named: dict[Dim, tuple[int, str]]) -> Any:
-        dtype, shape, _ = self._ports[name]
+    def _tensor(self, name: str, value: Any, named: dict[int | str, tuple[int, str]]) -> Any:
+        dtype, shape, _ = self.ports[name]
         subject = f"input {quote(name)}"
         if dtype is None:
             return value
@@ -74,14 +78,13 @@ class Signature:
             len(shape) != len(sizes)
             or any(isinstance(want, int) and want != got for want, got in zip(shape, sizes))
         ):
-            wanted = ", ".join("?" if size is None else str(size) for size in shape)
+            wanted = ", ".join("?" if size is None else printable(str(size)) for size in shape)
             raise GraphoptError(f"{subject} has shape {sizes}, but must have [{wanted}]")
         for size, got in zip(shape or (), sizes):
             if size is not None and named.setdefault(size, (got, name))[0] != got:
                 first, where = named[size]
-                raise GraphoptError(
-                    f"size {size} is {got} in {subject}, but {first} in input {quote(where)}"
-                )
+                conflict = f"{got} in {subject}, but {first} in input {quote(where)}"
+                raise GraphoptError(f"size {printable(str(size))} is {conflict}")
         return value if is_torch(value) else np.asarray(value)
 
 

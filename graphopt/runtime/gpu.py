@@ -1,17 +1,18 @@
-"""Runs kernels on the GPU at hand, through the launchers of Triton's compiled kernels."""
+"""Runs kernels on the GPU at hand, as Triton compiles them or as a bundle stores them."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from graphopt.rocm.gpus import GPUS, KIB, Gpu
-from graphopt.rocm.toolchain import Kernel, compile_kernel
+from graphopt.rocm.driver import Driver
+from graphopt.rocm.gpus import KIB, Gpu, gpu_like
+from graphopt.rocm.toolchain import CodeObject, Kernel, compile_kernel
 from graphopt.runtime.launcher import Work
 
 if TYPE_CHECKING:
@@ -41,14 +42,33 @@ class GpuLauncher:
         self.gpu = describe_device(properties, is_rocm=torch.version.hip is not None)
         self.name = self.gpu.arch
         self._compiled: dict[str, Any] = {}
+        self._driver: Driver | None = None
         self._lock, self._last_run = threading.Lock(), torch.cuda.Event()
 
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
+        if self._driver is not None and kernel.name in self._driver:
+            arguments = [*(tensor.data_ptr() for tensor in tensors), *sizes]
+            return self._driver.launch(kernel.name, programs, arguments, self._stream())
         if kernel.name not in self._compiled:
             self._compiled[kernel.name] = compile_kernel(kernel, self.gpu)
         self._compiled[kernel.name][programs, 1, 1](*tensors, *sizes)
+        return None
+
+    def adopt(self, kernels: Mapping[str, Kernel], code: Mapping[str, CodeObject]) -> None:
+        """From now on these kernels run from their stored code, and are not compiled."""
+        driver = Driver(self.gpu, self.device.index)
+        with self.in_turn():
+            driver.enter()
+            for name, kernel in kernels.items():
+                driver.load(kernel, code[name])
+        self._driver = driver
+
+    def _stream(self) -> int:
+        import torch
+
+        return torch.cuda.current_stream().cuda_stream
 
     def capture(self, work: Work) -> Work:
         import torch
@@ -85,6 +105,8 @@ class GpuLauncher:
         import torch
 
         with self._lock, torch.cuda.device(self.device):
+            if self._driver is not None:
+                self._driver.enter()
             torch.cuda.current_stream().wait_event(self._last_run)
             try:
                 yield
@@ -97,7 +119,7 @@ def describe_device(properties: Any, *, is_rocm: bool) -> Gpu:
     if not is_rocm:
         arch = f"sm{properties.major}{properties.minor}"
         shared = getattr(properties, "shared_memory_per_block_optin", 48 * KIB)
-        return replace(GPUS["sm90"], arch=arch, compute_units=units, lds_bytes=shared)
+        return replace(gpu_like(arch, units), lds_bytes=shared)
     arch = properties.gcnArchName.partition(":")[0]
-    similar = GPUS.get(arch) or GPUS["gfx90a" if arch.startswith("gfx9") else "gfx1100"]
-    return replace(similar, arch=arch, compute_units=units)
+    # On RDNA, HIP counts workgroup processors, which have two compute units each.
+    return gpu_like(arch, units * (2 if arch.startswith(("gfx10", "gfx11", "gfx120")) else 1))

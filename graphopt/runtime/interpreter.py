@@ -20,19 +20,23 @@ import torch
 import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
-from graphopt.rocm.gpus import DEFAULT_GPU
+from graphopt.lowering.float8 import FNUZ, OCP
+from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
 from graphopt.rocm.toolchain import Kernel, load_function
 from graphopt.runtime.launcher import Work
 
 _ONE_AT_A_TIME = threading.RLock()  # The interpreter patches Triton's globals while it runs.
 _BFLOAT16 = ir.DataType.BFLOAT16.numpy()
+_HELD_AS_BITS = {"bf16": _BFLOAT16, "fp8e4nv": OCP.numpy(), "fp8e4b8": FNUZ.numpy()}
 _Builder = interpreter.InterpreterBuilder
 
 
 class Interpreter:
     name = "interpreter"
     device = torch.device("cpu")
-    gpu = DEFAULT_GPU
+
+    def __init__(self, gpu: Gpu = DEFAULT_GPU) -> None:
+        self.gpu = gpu
 
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
@@ -109,10 +113,10 @@ def _splat(original: Any, builder: Any, tile: Any, scalar: Any) -> Any:
 
 
 def _widened(handle: Any) -> Any:
-    """The interpreter holds bfloat16 as its bits, and would compute with those."""
-    if handle.dtype.scalar != tl.bfloat16:
+    """The interpreter holds narrow floats as their bits, and would compute with those."""
+    if (dtype := _HELD_AS_BITS.get(handle.dtype.scalar.name)) is None:
         return handle
-    return interpreter.TensorHandle(handle.data.view(_BFLOAT16).astype(np.float32), tl.float32)
+    return interpreter.TensorHandle(handle.data.view(dtype).astype(np.float32), tl.float32)
 
 
 def _cast(original: Any, builder: Any, source: Any, target: Any) -> Any:

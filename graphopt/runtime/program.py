@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, quote
+from graphopt.errors import GraphoptError, printable, quote
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import Kernel, fits, require_triton
 from graphopt.runtime.fallback import WholeModelRunner
-from graphopt.runtime.feeds import Signature
+from graphopt.runtime.feeds import Signature, signature_of
 from graphopt.runtime.gpu import GpuLauncher, has_gpu
 from graphopt.runtime.launcher import Launcher
 from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
 
 if TYPE_CHECKING:
     from graphopt.lowering.plan import Plan
-    from graphopt.runtime.executor import Executor
 
 _log = logging.getLogger("graphopt")
 
@@ -48,35 +48,45 @@ class Program:
         return {name: to_torch(value, given.device) for name, value in outputs.items()}
 
 
-def make_program(model: ir.Model, backend: str, *, fallback: bool) -> Program:
-    """Rewrites `model`."""
+def uses_kernels(backend: str) -> bool:
     if backend not in ("auto", "triton", "onnxruntime"):
         raise GraphoptError(f"unknown backend {quote(backend)}; choose auto, triton or onnxruntime")
+    return backend == "triton" or (backend == "auto" and has_gpu())
+
+
+def make_program(
+    model: ir.Model, backend: str, *, fallback: bool, tuned: Callable[[], Table] = Table
+) -> Program:
+    """Rewrites `model`."""
+    signature = signature_of(model)
+    if uses_kernels(backend):
+        require_triton()
+        launcher = choose_launcher()
+        plan = plan_for(model, launcher, fallback=fallback, tuned=tuned())
+        return kernel_program(signature, plan, launcher)
+    optimize_in_place(model, Options(target="onnxruntime"))
     program = Program()
-    program._signature = Signature(model)
-    if backend == "onnxruntime" or (backend == "auto" and not has_gpu()):
-        optimize_in_place(model, Options(target="onnxruntime"))
-        program.backend, program.device, program.fallbacks = "onnxruntime", "cpu", {}
-        program._execute = WholeModelRunner(model).run
-        return program
-    executor = make_executor(model, fallback=fallback)
-    program.backend, program.device = "triton", executor.launcher.name
-    program.fallbacks = announce_fallbacks(executor.plan)
-    program._execute = executor.run
+    program.backend, program.device, program.fallbacks = "onnxruntime", "cpu", {}
+    program._signature, program._execute = signature, WholeModelRunner(model).run
     return program
 
 
-def make_executor(model: ir.Model, *, fallback: bool) -> Executor:
-    """Rewrites `model`."""
-    require_triton()
-    from graphopt.lowering.planner import planner_for
+def kernel_program(signature: Signature, plan: Plan, launcher: Launcher) -> Program:
     from graphopt.runtime.executor import Executor
 
-    planner, launcher = planner_for(model, fallback=fallback), _launcher()
-    # The interpreter compiles nothing, so there the tiling goes by its estimate of what fits.
-    return Executor(
-        planner.plan(launcher.gpu, _fits_when_promised if has_gpu() else None), launcher
-    )
+    program = Program()
+    program.backend, program.device = "triton", launcher.name
+    program.fallbacks = announce_fallbacks(plan)
+    program._signature, program._execute = signature, Executor(plan, launcher).run
+    return program
+
+
+def plan_for(model: ir.Model, launcher: Launcher, *, fallback: bool, tuned: Table) -> Plan:
+    """Rewrites `model`. The interpreter compiles nothing, so it only estimates what fits."""
+    from graphopt.lowering.planner import planner_for
+
+    verdict = _fits_when_promised if isinstance(launcher, GpuLauncher) else None
+    return planner_for(model, fallback=fallback).plan(launcher.gpu, verdict, tuned)
 
 
 def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:
@@ -88,11 +98,11 @@ def announce_fallbacks(plan: Plan) -> dict[str, int]:
     reasons = Counter(pair for step in plan.fallbacks for pair in step.reasons)
     for (op, reason), count in reasons.items():
         nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
-        _log.warning("%s in ONNX Runtime: %s", nodes, reason)
+        _log.warning("%s in ONNX Runtime: %s", nodes, printable(reason))
     return dict(Counter(op for op, _ in reasons.elements()))
 
 
-def _launcher() -> Launcher:
+def choose_launcher() -> Launcher:
     if has_gpu():
         return GpuLauncher()
     from graphopt.runtime.interpreter import Interpreter

@@ -1,4 +1,4 @@
-"""Between NumPy and torch, without copying. Neither knows the other's bfloat16."""
+"""Between NumPy and torch, without copying. Neither knows the other's narrow floats."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.lowering.loop_ir import FLOAT8S
+
 if TYPE_CHECKING:
     import torch
 
-_BFLOAT16 = ir.DataType.BFLOAT16.numpy()
+_EXOTIC = {dtype.numpy().name: dtype for dtype in (ir.DataType.BFLOAT16, *FLOAT8S)}
 
 
 def is_torch(value: Any) -> bool:
@@ -29,8 +31,9 @@ def torch_type(dtype: ir.DataType | None) -> torch.dtype:
 def to_numpy(value: Any) -> Any:
     if not is_torch(value):
         return value
-    if value.dtype == torch_type(ir.DataType.BFLOAT16):
-        return to_numpy(value.detach().view(torch_type(ir.DataType.INT16))).view(_BFLOAT16)
+    if dtype := _EXOTIC.get(str(value.dtype).removeprefix("torch.")):
+        bits = value.detach().view(torch_type(ir.DataType[f"INT{dtype.bitwidth}"]))
+        return to_numpy(bits).view(dtype.numpy())
     return value.detach().cpu().numpy()
 
 
@@ -38,8 +41,17 @@ def to_torch(value: Any, device: Any) -> Any:
     """What torch cannot hold, such as strings and sequences, stays as it is."""
     import torch
 
-    if isinstance(value, np.ndarray) and value.dtype == _BFLOAT16:
-        return to_torch(value.view(np.int16), device).view(torch.bfloat16)
+    if isinstance(value, np.ndarray) and (dtype := _EXOTIC.get(value.dtype.name)):
+        return to_torch(value.view(f"i{value.itemsize}"), device).view(torch_type(dtype))
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.dtype.isbuiltin < 2:
         value = torch.from_numpy(np.require(value, requirements=["C", "A", "W", "E"]))
     return value.detach().to(device) if is_torch(value) else value
+
+
+def as_result(weight: ir.TensorProtocol) -> Any:
+    """Strings are text, as ONNX Runtime gives them."""
+    values = weight.numpy()
+    if weight.dtype != ir.DataType.STRING:
+        return values
+    texts = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat]
+    return np.array(texts, object).reshape(values.shape)

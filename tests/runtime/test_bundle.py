@@ -1,45 +1,79 @@
 import json
 import re
+import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import graphopt
 from graphopt.cli.main import main
-from tests.support import MODELS, ROOT, assert_same, parse, run
+from graphopt.lowering import planner, tasks
+from graphopt.rocm.gpus import GPUS
+from graphopt.runtime import interpreter
+from graphopt.runtime.archive import Archive
+from graphopt.runtime.bundle import Bundle
+from tests.support import MODELS, ROOT, assert_same, make_feed, parse, run
 
-FIXTURE = ROOT / "tests" / "fixtures" / "softmax-v1.gopt"
-SOFTMAX = parse(
-    "(float[N, 8] x) => (float[N, 8] y) { t = Mul(x, w) y = Softmax(t) }",
-    w=np.arange(8, dtype=np.float32),
+FIXTURE = ROOT / "tests" / "fixtures" / "steps-v1.gopt"
+ENCODER, FEED = onnx.load(MODELS / "encoder.onnx"), dict(np.load(MODELS / "encoder.npz"))
+STEPS = parse(
+    """(float[N, 32] x, bool c, float[40] b) => (float[N, 40] y, float[N, 40] z, string[1] label) <string[1] label = {"cat"}> {
+        p = MatMul(x, w) t = Add(p, b) y = Softmax(t) r = Mod<fmod = 1>(t, three)
+        z = If(c) <then_branch = a () => (float[N, 40] u) { u = Relu(r) }, else_branch = e () => (float[N, 40] v) { v = Neg(r) }> }""",
+    w=np.sin(np.arange(32 * 40, dtype=np.float32)).reshape(32, 40),
+    b=np.arange(40, dtype=np.float32) / 9,
+    three=np.float32(3),
 )
+"""Every kind of step and of weight. The fixture was built from it, for gfx942 with a tuned row."""
+AMD = [arch for arch in GPUS if arch.startswith("gfx")]
+PRODUCT = parse(
+    "(float16[M, 2048] x) => (y) { p = MatMul(x, w) y = Relu(p) }",
+    w=np.eye(2048, 32, dtype=np.float16),
+)
+
+
+def build(model, output, *options):
+    if isinstance(model, onnx.ModelProto):
+        onnx.save(model, output.with_suffix(".onnx"))
+        model = output.with_suffix(".onnx")
+    assert main(list(map(str, ["compile", model, "-o", output, *options]))) == 0
+    return output
+
+
+def rewritten(path, output, change):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(output, "w") as new:
+        for name in old.namelist():
+            if (content := change(name, old.read(name))) is not None:
+                new.writestr(name, content)
+    return output
+
+
+def assert_encodes(program):
+    for sizes in (None, (1, 3), (3, 17)):
+        feed = {name: np.resize(x, sizes or x.shape) for name, x in FEED.items()}
+        assert_same(list(program.run(feed).values()), run(ENCODER, feed))
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    arguments = [
-        "compile",
-        MODELS / "encoder.onnx",
-        "--arch",
-        "gfx942",
-        "-o",
-        folder / "m.gopt",
-        "--dump",
-        folder / "dump",
-    ]
-    assert main(list(map(str, arguments))) == 0
-    return folder
+    return build(
+        MODELS / "encoder.onnx", folder / "m.gopt", "--arch", "gfx942", "--dump", folder / "dump"
+    )
 
 
 def test_every_kernel_is_an_hsaco_with_no_spill_wide_loads_and_mfma_where_it_multiplies(built):
-    with zipfile.ZipFile(built / "m.gopt") as archive:
+    with zipfile.ZipFile(built) as archive:
         target = json.loads(archive.read("manifest.json"))["targets"]["gfx942"]
         assert target["launches"] == len(json.loads(archive.read("gfx942/plan.json"))["steps"]) == 8
+        assert not any(name.endswith(".py") for name in archive.namelist())
         for name, kernel in target["kernels"].items():
-            assembly = (built / "dump" / "gfx942" / f"{name}.s").read_text()
+            assembly = (built.parent / "dump" / "gfx942" / f"{name}.s").read_text()
             assert archive.read(f"gfx942/{name}.hsaco").startswith(b"\x7fELF")
             assert kernel["spilled_vgprs"] == 0
             assert ("v_mfma" in assembly) == name.startswith(("gemm", "attention"))
@@ -47,63 +81,158 @@ def test_every_kernel_is_an_hsaco_with_no_spill_wide_loads_and_mfma_where_it_mul
 
 
 def test_the_dump_says_what_was_fused_and_why_it_is_stored(built):
-    listing = (built / "dump" / "loops.txt").read_text()
+    listing = (built.parent / "dump" / "loops.txt").read_text()
     assert "# Gelu node producing" in listing
     assert "is stored because a template would compute it again for each tile" in listing
     assert "because their loops differ" in listing
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
-def test_a_bundle_runs(built, backend):
-    feed = dict(np.load(MODELS / "encoder.npz"))
-    results = graphopt.compile(built / "m.gopt", backend=backend).run(feed)
-    assert_same(list(results.values()), run(onnx.load(MODELS / "encoder.onnx"), feed))
+def test_a_bundle_runs(built, backend, caplog):
+    assert_encodes(graphopt.compile(built, backend=backend))
+    assert "compiled again" not in caplog.text
 
 
-def test_the_same_input_gives_the_same_bytes(built):
-    assert (
-        main(
-            [
-                "compile",
-                str(MODELS / "encoder.onnx"),
-                "--arch",
-                "gfx942",
-                "-o",
-                str(built / "again.gopt"),
-            ]
+def test_weights_begin_on_a_page_and_are_stored_once(built):
+    assert Archive(built).start("model.onnx.data") % 4096 == 0
+    with zipfile.ZipFile(built) as archive:
+        assert (
+            archive.getinfo("weights.bin").file_size
+            < archive.getinfo("model.onnx.data").file_size / 8
         )
-        == 0
+
+
+def test_the_same_input_gives_the_same_bytes_in_another_place_and_process(
+    built, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("GPU_ARCHS", "gfx942")
+    shutil.copy(MODELS / "encoder.onnx", tmp_path / "other.onnx")
+    arguments = [sys.executable, "-m", "graphopt", "compile", "other.onnx", "--jobs", "1"]
+    subprocess.run(arguments, check=True, cwd=tmp_path, capture_output=True)
+    assert (tmp_path / "other.gopt").read_bytes() == built.read_bytes()
+
+
+@pytest.mark.parametrize("arch", AMD)
+def test_stored_code_is_launched_with_the_arguments_that_it_declares(
+    arch, pretended, tmp_path, monkeypatch
+):
+    bundle = build(PRODUCT, tmp_path / "m.gopt", "--arch", f"{arch},mi210")
+    pretended.arch, pretended.units = (
+        arch,
+        GPUS[arch].compute_units // (2 if GPUS[arch].wave_size == 32 else 1),
     )
-    assert (built / "again.gopt").read_bytes() == (built / "m.gopt").read_bytes()
+    monkeypatch.setattr(planner, "lower_with_expansion", None)
+    program = graphopt.compile(bundle)
+    unaligned = torch.randn(5 * 2048 + 1).half()[1:].view(5, 2048)
+    for x in (unaligned, *[unaligned.clone()] * 3, torch.randn(130, 2048).half()):
+        torch.testing.assert_close(program.run({"x": x})["y"], x[:, :32].relu())
+    names = [module["amdhsa.kernels"][0][".name"] for module, *_ in pretended.hip.launches]
+    assert names[0].endswith("_general")
+    assert not any(name.endswith("_general") for name in names[1:])
+    assert not pretended.compiled
 
 
-def test_a_version_1_bundle_opens():
-    feed = {"x": np.ones((2, 8), np.float32)}
-    assert_same([graphopt.compile(FIXTURE, backend="triton").run(feed)["y"]], run(SOFTMAX, feed))
+def test_a_whole_model_runs_from_stored_code_even_with_other_compute_units(
+    pretended, tmp_path, caplog
+):
+    program = graphopt.compile(
+        build(MODELS / "encoder.onnx", tmp_path / "m.gopt", "--arch", "mi300x")
+    )
+    assert_encodes(program)
+    assert not pretended.compiled
+    assert "tuned for 304 compute units, and this GPU has 80; --arch gfx942:80" in caplog.text
 
 
-def test_a_damaged_or_newer_bundle_is_a_clear_error(tmp_path):
-    (tmp_path / "cut.gopt").write_bytes(FIXTURE.read_bytes()[:500])
+@pytest.mark.parametrize(
+    ("arch", "triton", "status", "reason"),
+    [
+        ("gfx950", None, 0, "built for gfx942, and this GPU is gfx950"),
+        ("gfx942", "3.1.0", 0, "built with Triton '3.1.0', and this is"),
+        ("gfx942", None, 209, "HIP's ModuleLoadData gives error 209"),
+    ],
+)
+def test_code_that_does_not_suit_is_compiled_again(
+    built, pretended, tmp_path, caplog, arch, triton, status, reason
+):
+    def aged(name, content):
+        return (
+            re.sub(rb'"triton": "[^"]+"', f'"triton": "{triton}"'.encode(), content)
+            if triton and name == "manifest.json"
+            else content
+        )
+
+    pretended.arch, pretended.hip.status = arch, status
+    program = graphopt.compile(rewritten(built, tmp_path / "m.gopt", aged))
+    assert_same(list(program.run(FEED).values()), run(ENCODER, FEED))
+    assert "compiled again" in caplog.text and reason in caplog.text
+    assert pretended.compiled and not pretended.hip.launches
+
+
+def test_the_interpreter_executes_the_stored_plan_of_the_bundles_own_target(tmp_path, monkeypatch):
+    bundle = build(PRODUCT, tmp_path / "m.gopt", "--arch", "r9700")
+    launched, launch = [], interpreter.Interpreter.launch
+    monkeypatch.setattr(
+        interpreter.Interpreter, "launch", lambda *x: (launched.append(x[1].name), launch(*x))
+    )
+    graphopt.compile(bundle, backend="triton").run(make_feed(PRODUCT, [3]))
+    assert launched and all(f"gfx1201/{name}.hsaco" in Archive(bundle) for name in launched)
+
+
+def test_a_later_generator_still_runs_the_bundle(built, monkeypatch, caplog):
+    monkeypatch.setattr(tasks, "_NAME_DIGITS", 11)
+    assert_encodes(graphopt.compile(built, backend="triton"))
+    assert "generates other ones" in caplog.text
+
+
+def assert_steps(program):
+    for size, flag in ((3, True), (20, False), (0, True)):
+        feed = make_feed(STEPS, [size]) | {"c": np.array(flag)}
+        assert_same(list(program.run(feed).values()), run(STEPS, feed))
+
+
+def test_every_kind_of_step_survives_in_a_stored_plan(tmp_path, pretended):
+    bundle = build(STEPS, tmp_path / "m.gopt", "--arch", "mi308x")
+    assert_steps(program := graphopt.compile(bundle))
+    assert (program.fallbacks, pretended.compiled) == ({"Mod": 1}, [])
+    with pytest.raises(graphopt.UnsupportedError, match="no kernel for 'Mod'"):
+        graphopt.compile(bundle, fallback=False)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_a_version_1_bundle_opens(backend):
+    assert_steps(graphopt.compile(FIXTURE, backend=backend))
+
+
+def test_a_version_1_plan_is_read():
+    bundle = Bundle(FIXTURE)
+    (target,) = bundle.targets
+    plan = bundle.plan(target, bundle.kernels(target))
+    assert plan.kernels.keys() == bundle.code_objects(target).keys()
+    assert [row.m for row in bundle.choices(target).rows] == [32]
+
+
+def test_a_newer_bundle_is_a_clear_error(tmp_path):
     with zipfile.ZipFile(tmp_path / "new.gopt", "w") as archive:
         archive.writestr("manifest.json", '{"format": "graphopt-bundle", "version": 99}')
-    with pytest.raises(graphopt.GraphoptError, match=r"cut\.gopt: not a readable bundle"):
-        graphopt.compile(tmp_path / "cut.gopt")
     with pytest.raises(graphopt.GraphoptError, match=r"version is 99.*upgrade graphopt"):
         graphopt.compile(tmp_path / "new.gopt")
 
 
-def test_an_unknown_architecture_is_refused(tmp_path, capsys):
-    assert (
-        main(
-            [
-                "compile",
-                str(MODELS / "encoder.onnx"),
-                "--arch",
-                "gfx1",
-                "-o",
-                str(tmp_path / "m.gopt"),
-            ]
-        )
-        == 2
-    )
-    assert "unknown architecture 'gfx1'; choose from gfx90a" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "member",
+    ["manifest.json", "model.onnx", "model.onnx.data", "weights.bin", "gfx942/plan.json", "hsaco"],
+)
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_a_damaged_or_missing_member_is_a_clear_error(built, tmp_path, member, backend):
+    member = next(x for x in zipfile.ZipFile(built).namelist() if x.endswith(member))
+    data = bytearray(built.read_bytes())
+    data[Archive(built).start(member) + 300] ^= 1
+    (tmp_path / "flipped.gopt").write_bytes(data)
+    (tmp_path / "cut.gopt").write_bytes(data[:-500])
+    for name in ("flipped", "cut"):
+        with pytest.raises(graphopt.GraphoptError, match=rf"{name}\.gopt: not a readable bundle"):
+            graphopt.compile(tmp_path / f"{name}.gopt", backend=backend)
+    lacking = rewritten(built, tmp_path / "m.gopt", lambda name, x: None if name == member else x)
+    with pytest.raises(graphopt.GraphoptError, match=f"{member} is missing"):
+        graphopt.compile(lacking, backend=backend)

@@ -89,7 +89,7 @@ def test_a_broken_promise_selects_the_general_kernel(monkeypatch):
     results = [run({"x": aligned, "v": aligned}), run({"x": aligned, "v": shifted})]
     monkeypatch.setattr(plan, "SMALL_LIMIT", 32)
     results.append(run({"x": aligned, "v": aligned}))
-    assert recorder.names == ["pointwise_0", "pointwise_0_general", "pointwise_0_general"]
+    assert [name.endswith("_general") for name in recorder.names] == [False, True, True]
     assert all(torch.equal(result["y"], 2 * aligned) for result in results)
 
 

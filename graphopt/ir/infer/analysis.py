@@ -58,6 +58,13 @@ class Analysis(Facts):
             return False
         return schema_of(node.op_type, self.opset) is not None
 
+    def is_understood(self, node: ir.Node) -> bool:
+        """Whether it is standard, or one of ONNX Runtime's operators that inference knows."""
+        if self.is_standard(node):
+            return True
+        is_call = node.op_identifier() in self._functions
+        return bool(node.domain and node.inputs) and op_of(node) in INFERENCES and not is_call
+
     def infer_graph(self, graph: ir.Graph) -> None:
         for node in graph:
             self.infer(node)
@@ -111,12 +118,9 @@ class Analysis(Facts):
     def _operator(self, node: ir.Node) -> Result | Fact | list[Result]:
         if is_add_n(node):
             return add_n(self, node)
-        if not self.is_standard(node):
-            known = INFERENCES.get(op_of(node)) if node.domain and node.inputs else None
-            return (
-                known(self, node) if known and node.op_identifier() not in self._functions else []
-            )
-        if inference := INFERENCES.get(node.op_type):
+        if not self.is_understood(node):
+            return []
+        if inference := INFERENCES.get(op_of(node)):
             return inference(self, node)
         schema = schema_of(node.op_type, self.opset)
         return infer_by_schema(self, node, schema) if schema else []

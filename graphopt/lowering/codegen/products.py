@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphopt.ir.dims import ceildiv, modulo
 from graphopt.ir.polynomial import Dim, Expr
 from graphopt.lowering import scalars as s
+from graphopt.lowering.access import run_length
 from graphopt.lowering.codegen.indices import Tile
-from graphopt.lowering.codegen.source import Term
+from graphopt.lowering.codegen.source import Term, built
 from graphopt.lowering.codegen.spelling import full
 from graphopt.lowering.codegen.writer import Writer
+from graphopt.lowering.float8 import FNUZ, OCP
 from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.indexing import Var
 from graphopt.lowering.loop_ir import (
     ONES,
+    Apply,
+    Load,
     Loop,
     Position,
     Scalar,
     Score,
     all_hold,
+    loads_of,
     loops_of,
     rewrite,
     walk,
@@ -28,6 +35,7 @@ from graphopt.lowering.tuning.profile import Profile
 
 _LOWEST = 'float("-inf")'
 _EXACT = 'input_precision="ieee"'
+_FLOAT8_TYPES = {OCP: "tl.float8e4nv", FNUZ: "tl.float8e4b8"}
 
 
 def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
@@ -45,23 +53,34 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
         k = Expr.of(step) * depth + Expr.of(lanes[side])
         tail = [] if modulo(length, depth) == 0 else [length - 1 - k]
         element = rewrite(loop.args[side], {loop.over[side]: k}, where=tail)
+        for load in reversed(loads_of(element)) if isinstance(element, Apply) else ():
+            _load_runs_once(w, load, lanes[side], side, tail)
         term = w.narrowed(s.select(all_hold(tail), element, 0))
+        if number_type := _FLOAT8_TYPES.get(element.dtype):
+            term = built(f"{term}.to({number_type}, bitcast=True)", term)
         return w.whole(("left", "right")[side], term, ((rows, depth), (depth, columns))[side])
+
+    def added(loop: Loop, name: str) -> tuple[Tile, str]:
+        """The accumulator's shape, and the statement that adds one step to it."""
+        if loop.args[1] == ONES:
+            return (rows, 1), f"{name} += tl.sum({operand(loop, 0)}.to(tl.int32), 1)[:, None]"
+        if loop.args[0] == ONES:
+            return (1, columns), f"{name} += tl.sum({operand(loop, 1)}.to(tl.int32), 0)[None, :]"
+        operands = f"{operand(loop, 0)}, {operand(loop, 1)}"
+        option = "out_dtype=tl.int32" if loop.args[0].dtype.is_integer() else _EXACT
+        if not loop.block:
+            return (rows, columns), f"{name} = tl.dot({operands}, {name}, {option})"
+        start = dict.fromkeys(loop.over, Expr.of(step) * depth)
+        scales = " * ".join(str(w.value(rewrite(scale, start))) for scale in loop.args[2:])
+        return (rows, columns), f"{name} += tl.dot({operands}, {option}).to(tl.float32) * {scales}"
 
     first, stop = (w.index(bound) for bound in steps_of_part(step.extent, tiles))
     with w.loop(step, 0 if tiles.split == 1 else first, stop):
         totals = {}
         for loop in loops:
-            name, tile = w.fresh("total"), (rows, columns)
-            if loop.args[1] == ONES:
-                tile, added = (rows, 1), f"tl.sum({operand(loop, 0)}.to(tl.int32), 1)[:, None]"
-                w.line(f"{name} += {added}")
-            elif loop.args[0] == ONES:
-                tile, added = (1, columns), f"tl.sum({operand(loop, 1)}.to(tl.int32), 0)[None, :]"
-                w.line(f"{name} += {added}")
-            else:
-                option = "out_dtype=tl.int32" if loop.dtype.is_integer() else _EXACT
-                w.line(f"{name} = tl.dot({operand(loop, 0)}, {operand(loop, 1)}, {name}, {option})")
+            assert loop.block % depth == 0
+            tile, statement = added(loop, name := w.fresh("total"))
+            w.line(statement)
             w.line_before_block(f"{name} = {full(tile, 0, loop.dtype)}")
             totals[loop] = Term(name, 0, tile)
     for loop, total in totals.items():
@@ -69,6 +88,28 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
     for store in nest.stores:
         w.store(store, [m, n])
     return programs
+
+
+def _load_runs_once(w: Writer, load: Load, lane: Var, side: int, tail: list[Dim]) -> None:
+    """Packed codes and their scales repeat along k. Doing so in registers keeps loads wide."""
+    depth, own = lane.extent, tuple(x for x in load.where if x not in tail)
+    assert isinstance(depth, int)
+    if lane not in load.free or w.find(load):
+        return
+    if (run := run_length(replace(load, where=own), lane, depth)) == 1:
+        return
+    runs = Var(f"{lane.name}_by_{run}", depth // run)
+    if runs.extent != 1 and not w.find(runs):
+        with w.outside(0):
+            w.bind_tile(runs, (depth // run, 1) if side else (1, depth // run))
+    term = w.value(rewrite(load, {lane: runs.index * run}))
+    if term.shape and term.shape[1 - side] > 1:
+        down, across = term.shape
+        spread = [down, run, across] if side else [down, across, run]
+        tile = (depth, across) if side else (down, depth)
+        text = f"tl.broadcast_to(tl.expand_dims({term}, {2 - side}), {spread})"
+        term = w.let("v", Term(f"tl.reshape({text}, {list(tile)})", term.level, tile))
+    w.define(load, term)
 
 
 def attention(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:

@@ -90,7 +90,8 @@ def _why_unprofitable(group: Group) -> str | None:
         filling = (x for x in group.stores if loop_vars(*x.index) & set(group.inner))
         if loops_of(*(store.value for store in filling)):
             return REPEATED_WINDOW
-    if group.kind == "dot" and sum(map(is_product, loops_of(*group.scalars))) > _MOST_PRODUCTS:
+    products = filter(is_product, loops_of(*group.scalars) if group.kind == "dot" else ())
+    if sum(2 if loop.block else 1 for loop in products) > _MOST_PRODUCTS:
         return "its accumulators would not fit the registers"
     return None
 

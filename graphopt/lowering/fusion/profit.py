@@ -63,6 +63,8 @@ class Profit:
         if tensor.loop is not None or not operations(tensor.body):
             return None
         host = self._follows.get(tensor.id)
+        if tensor.codes is not None and host is None:  # Storing it would undo its compression.
+            return None
         if by_tile:
             repeated = "a template would compute it again for each tile"
         elif by_tap:
@@ -90,7 +92,8 @@ class Profit:
             self._follows[tensor.id] = min(hosts, key=lambda host: host.is_template)
         cheap = [load.tensor for load in loads if self._is_repeatable(load.tensor)]
         before = sum(self._work[source] for source in {*joined, *cheap})
-        self._work[tensor.id] = operations(tensor.body) + before
+        if tensor.codes is None or tensor.id in self._follows:
+            self._work[tensor.id] = operations(tensor.body) + before
 
     def _is_repeatable(self, tensor: int) -> bool:
         return tensor not in self._follows and self._work[tensor] <= CHEAP

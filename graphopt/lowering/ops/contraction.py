@@ -7,14 +7,30 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape
+from graphopt.ir.dims import Shape, at_most
 from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering import scalars as s
+from graphopt.lowering.access import run_length
 from graphopt.lowering.context import Context, window
 from graphopt.lowering.indexing import Index, Var, flatten, unflatten
-from graphopt.lowering.loop_ir import FLOAT, HALVES, INT32, ONES, Const, Loop, Scalar, position
+from graphopt.lowering.loop_ir import (
+    FLOAT,
+    FLOAT8S,
+    HALVES,
+    INT32,
+    ONES,
+    Codes,
+    Const,
+    Loop,
+    Scalar,
+    position,
+)
 
 INT8, UINT8 = ir.DataType.INT8, ir.DataType.UINT8
+_NO_ZERO = Const(INT32, 0)
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 256
+_MOST_BYTE_PRODUCTS = 1 << 15
+"""So many add up within int32."""
 Result = Callable[[Index, Index, Index], Scalar]
 """An element, by batch, row and column."""
 
@@ -55,12 +71,18 @@ def contract(
         factor.element(b, free, unflatten(k.index, summed))
         for factor, free, k in zip((left, right), (m, n), over)
     ]
+    codes = [cx.codes_of(operand) for operand in operands]
+    stored = [x.dtype if x else operand.dtype for x, operand in zip(codes, operands)]
     if quantized:
-        body = _quantized_dot(over, operands, [_signed_zero(left, b, m), _signed_zero(right, b, n)])
+        zeros = [x.zero(b, free) if x.zero else _NO_ZERO for x, free in ((left, m), (right, n))]
+        body = _quantized_dot(over, operands, zeros)
+    elif codes[0] and codes[1] and (scaled := _scaled_dot(over, codes[0], codes[1])):
+        body = s.cast(scaled, left.dtype)
     else:
-        body = Loop(left.dtype, "dot", over, tuple(operands))
+        body, stored[0] = Loop(left.dtype, "dot", over, tuple(operands)), left.dtype
     order = ("m", "batch", "n") if rows_first else tuple(shapes)
-    result = cx.define([axes[name] for name in order], body)
+    factors = tuple(dtype.numpy().name.removeprefix("u") for dtype in stored)
+    result = cx.define([axes[name] for name in order], body, factors=factors)
 
     def element(*index: Index) -> Scalar:
         places: dict[str, Dim] = dict(zip(shapes, map(flatten, index, shapes.values())))
@@ -77,21 +99,36 @@ def _widened(factor: Factor, batch: Index, free: Index, k: Index) -> Scalar:
     return s.sub(value, s.cast(factor.zero(batch, free), INT32)) if factor.zero else value
 
 
-def _signed_zero(factor: Factor, batch: Index, free: Index) -> Scalar | None:
+def _scaled_dot(over: tuple[Var, Var], a: Codes, b: Codes) -> Scalar | None:
+    """Multiplies the codes of two dequantized operands as they are, and scales their sums."""
+    types, sides = {a.dtype, b.dtype}, list(zip((a, b), over))
+    scales = s.cast(a.scale, FLOAT), s.cast(b.scale, FLOAT)
+    is_uniform = not any(k in x.scale.free | x.zero.free for x, k in sides)
+    if is_uniform and types <= {INT8, UINT8} and at_most(over[0].extent, _MOST_BYTE_PRODUCTS):
+        total = s.cast(_quantized_dot(over, [a.code, b.code], [a.zero, b.zero]), FLOAT)
+    elif {a.zero, b.zero} != {_NO_ZERO} or not (types == {INT8} or types <= FLOAT8S):
+        return None
+    elif is_uniform and types <= FLOAT8S:
+        total = Loop(FLOAT, "dot", over, (a.code, b.code))
+    else:
+        block = min(run_length(x.scale, k, _LONGEST_BLOCK) for x, k in sides)
+        blocked = Loop(FLOAT, "dot", over, (a.code, b.code, *scales), block)
+        return blocked if block >= _SHORTEST_BLOCK else None
+    return s.mul(s.mul(total, scales[0]), scales[1])
+
+
+def _signed_zero(zero: Scalar, dtype: ir.DataType) -> Scalar | None:
     """Of the operand once it is shifted into int8; None if that is sure to be 0."""
-    zero = factor.zero(batch, free) if factor.zero else Const(INT32, 0)
-    shift = 128 * (factor.dtype == UINT8)
+    shift = 128 * (dtype == UINT8)
     if isinstance(zero, Const):
         return None if zero.value == shift else Const(INT32, zero.value - shift)
     return s.sub(s.cast(zero, INT32), shift) if shift else s.cast(zero, INT32)
 
 
-def _quantized_dot(
-    over: tuple[Var, Var], operands: list[Scalar], zeros: list[Scalar | None]
-) -> Scalar:
+def _quantized_dot(over: tuple[Var, Var], operands: list[Scalar], zeros: list[Scalar]) -> Scalar:
     """Σ(a - p)(b - q) = Σab - qΣa - p(Σb - Kq), so the matrix instruction sees plain int8."""
     a, b = (s.bitcast(s.xor(x, 128), INT8) if x.dtype == UINT8 else x for x in operands)
-    p, q = zeros
+    p, q = (_signed_zero(zero, x.dtype) for zero, x in zip(zeros, operands))
     total: Scalar = Loop(INT32, "dot", over, (a, b))
     if q is not None:
         total = s.sub(total, s.mul(q, Loop(INT32, "dot", over, (a, ONES))))

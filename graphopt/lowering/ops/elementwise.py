@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+from graphopt.lowering import float8, special
 from graphopt.lowering import scalars as s
-from graphopt.lowering import special
 from graphopt.lowering.context import Context, NoLowering, lowers
 from graphopt.lowering.indexing import Index
-from graphopt.lowering.loop_ir import BOOL, Const, Scalar, Tensor
+from graphopt.lowering.loop_ir import BOOL, DOUBLE, FLOAT8S, Const, Scalar, Tensor
 
 _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Abs": s.abs_,
@@ -85,7 +85,17 @@ def plain(cx: Context, *operands: Tensor) -> Tensor:
 
 @lowers("Cast", "CastLike")
 def cast(cx: Context, x: Tensor, *_: Tensor) -> Tensor:
-    return _each(cx, lambda v: s.cast(v, cx.dtype), x)
+    if cx.dtype in FLOAT8S and x.dtype == DOUBLE:
+        raise NoLowering("float64 would be rounded twice on its way to 8 bits")
+
+    def converted(value: Scalar) -> Scalar:
+        if cx.dtype in FLOAT8S:
+            saturate = bool(cx.attr("saturate", 1))
+            wide = float8.decoded(value)
+            return float8.encoded(wide, cx.dtype, saturate=saturate, opset=cx.facts.opset)
+        return s.cast(float8.decoded(value) if x.dtype in FLOAT8S else value, cx.dtype)
+
+    return _each(cx, converted, x)
 
 
 @lowers("Mod")

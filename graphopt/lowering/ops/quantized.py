@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import ceildiv, floordiv
+from graphopt.ir.dims import Shape, ceildiv, floordiv
 from graphopt.ir.forms import normalize_axis
 from graphopt.ir.polynomial import product
+from graphopt.lowering import float8
 from graphopt.lowering import scalars as s
-from graphopt.lowering.context import Context, Element, NoLowering, lowers
-from graphopt.lowering.indexing import Index, replaced
-from graphopt.lowering.loop_ir import FLOAT, INT32, Const, Scalar, Tensor, limits
+from graphopt.lowering.context import Context, Element, NoLowering, known, lowers
+from graphopt.lowering.indexing import Index, indices, replaced, variables
+from graphopt.lowering.loop_ir import FLOAT, FLOAT8S, INT32, Codes, Const, Scalar, Tensor, limits
 from graphopt.lowering.ops.convolutions import convolve, per_channel
 from graphopt.lowering.ops.products import matmul, per_row
 from graphopt.lowering.ops.reductions import over
+from graphopt.lowering.packing import packed_weight, unpacked, widened_weight
 
 _ROUNDER = 1.5 * 2**23
 """Adding this to a small float32 rounds away its fraction, to even."""
@@ -42,6 +44,7 @@ def _parameter(cx: Context, x: Tensor, parameter: Tensor | None) -> Element:
 
 @lowers("QuantizeLinear")
 def quantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    zero = _unless_zeros(cx, zero)
     scales, zeros = _parameter(cx, x, scale), _parameter(cx, x, zero)
     precision = ir.DataType(cx.attr("precision", 0) or scale.dtype)
     if not precision.is_floating_point() or precision.bitwidth not in (16, 32):
@@ -49,21 +52,92 @@ def quantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
 
     def element(index: Index) -> Scalar:
         a, b = (s.cast(s.cast(read(index), precision), FLOAT) for read in (x.load, scales))
-        return _quantized(s.cast(s.exact_div(a, b), precision), zeros(index), cx.dtype)
+        steps = s.cast(s.exact_div(a, b), precision)
+        if cx.dtype not in FLOAT8S:
+            return _quantized(steps, zeros(index), cx.dtype)
+        steps, saturate = s.cast(steps, FLOAT), bool(cx.attr("saturate", 1))
+        steps = s.add(steps, float8.decoded(zeros(index))) if zero else steps
+        return float8.encoded(steps, cx.dtype, saturate=saturate, opset=cx.facts.opset)
 
     return cx.pointwise(element, x.shape)
+
+
+def _unless_zeros(cx: Context, zero: Tensor | None) -> Tensor | None:
+    values = None if zero is None else cx.facts.array(cx.node.inputs[2])
+    return zero if values is None or values.astype("float32").any() else None
+
+
+def dequantized(cx: Context, shape: Shape, dtype: ir.DataType, *parts: Element) -> Tensor:
+    """`parts` give the code, the zero point and the scale. Products may use them apart."""
+    axes = variables("i", shape)
+    code, zero, scale = (part(indices(axes)) for part in parts)
+    steps = float8.decoded(code)
+    steps = steps if zero == Const(INT32, 0) else s.sub(steps, float8.decoded(zero))
+    body = s.cast(s.mul(steps, s.cast(scale, FLOAT)), cx.dtype)
+    return cx.define(axes, body, codes=Codes(dtype, code, zero, scale))
 
 
 @lowers("DequantizeLinear")
 def dequantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    scales, zeros = _parameter(cx, x, scale), _parameter(cx, x, zero)
+    read: Element = x.load
+    zero = _unless_zeros(cx, zero)
+    if x.dtype.bitwidth < 8:
+        codes, _, *zeros = map(cx.facts.tensor, cx.node.inputs)
+        read = packed_weight(cx, known(codes, "a narrow tensor"), _summed_axis(cx, x, scale))
+        zero = zero and widened_weight(cx, known(zeros[0], "a narrow tensor"))
+    return dequantized(cx, x.shape, x.dtype, read, *(_parameter(cx, x, y) for y in (zero, scale)))
 
-    def element(index: Index) -> Scalar:
-        steps = s.cast(x.load(index), FLOAT)
-        steps = s.sub(steps, s.cast(zeros(index), FLOAT)) if zero else steps
-        return s.cast(s.mul(steps, s.cast(scales(index), FLOAT)), cx.dtype)
 
-    return cx.pointwise(element, x.shape)
+def _summed_axis(cx: Context, x: Tensor, scale: Tensor) -> int:
+    """The axis that a product will probably sum: blocks run along it, and channels across it."""
+    if product(scale.shape) == 1:
+        return 0
+    axis = normalize_axis(cx.attr("axis", 1), len(x.shape))
+    return axis if cx.attr("block_size", 0) > 0 else 0 if axis else len(x.shape) - 1
+
+
+@lowers("com.microsoft.MatMulNBits")
+def packed_matmul(
+    cx: Context,
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    depth, columns, block = (cx.attr(name, 0) for name in ("K", "N", "block_size"))
+    bits = cx.attr("bits", 4)
+    if groups is not None or cx.attr("weight_prepacked", 0):
+        raise NoLowering("its weights are reordered")
+    if bits not in (2, 4, 8) or min(depth, columns, block) < 1 or block * bits % 8:
+        raise NoLowering("its blocks do not fill whole bytes")
+    if not isinstance(size := product(b.shape), int) or not size or not a.shape:
+        raise NoLowering("its weights may be empty")
+    blocks = ceildiv(depth, block)
+    codes = unpacked(cx.reshape(b, (columns, blocks * (block * bits // 8))), bits)
+    scales, zeros = cx.reshape(scale, (columns, blocks)).load, None
+    if zero is not None and zero.dtype == ir.DataType.UINT8:
+        zeros = unpacked(cx.reshape(zero, (columns, ceildiv(blocks * bits, 8))), bits)
+    elif zero is not None:
+        zeros = cx.reshape(zero, (columns, blocks)).load
+
+    def by_block(read: Element) -> Element:
+        return lambda index: read((index[1], floordiv(index[0], block)))
+
+    weight = dequantized(
+        cx,
+        (depth, columns),
+        ir.DataType[f"UINT{bits}"],
+        lambda index: codes(index[::-1]),
+        by_block(zeros or (lambda _: Const(INT32, 1 << bits - 1))),
+        by_block(scales),
+    )
+    total = matmul(cx, a, weight)
+    if bias is None:
+        return total
+    biases = cx.broadcast(bias)
+    return cx.pointwise(lambda index: s.add(total.load(index), biases(index)))
 
 
 @lowers("DynamicQuantizeLinear")

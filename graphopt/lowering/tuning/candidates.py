@@ -49,7 +49,7 @@ def registers(profile: Profile[Dim], tiles: Tiles, gpu: Gpu) -> int:
     traits, lanes, (m, n, k) = profile.traits, tiles.waves * gpu.wave_size, tiles[:3]
     operands: tuple[int, ...]
     if traits.kind == "dot":
-        kept, operands = m * n * traits.accumulators, (m * k, n * k)
+        kept, operands = m * n * (traits.accumulators + bool(traits.block)), (m * k, n * k)
     elif traits.kind == "attention":
         depth, width = head_tiles(profile)
         kept, operands, k = m * (width + 2 * n), (m * depth, n * depth, n * width), max(depth, n)
@@ -137,7 +137,7 @@ def _dot(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     )
     for m, n, k in product(sides, sides, (64, 128, 32, 256, 16)):
         m, n = _fit(rows, m, MATRIX_TILE), _fit(columns, n, MATRIX_TILE)
-        k = _fit(depth, k, shallowest)
+        k = _fit(depth, min(k, traits.block or k), shallowest)
         if k * traits.element_bytes <= 4 * CACHE_LINE and max(m, n) <= 8 * min(m, n):
             waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
             # A narrow tile needs more lanes to load its operands than to multiply them.

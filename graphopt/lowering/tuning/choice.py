@@ -17,6 +17,7 @@ from graphopt.lowering.tuning.candidates import Tiles, candidates
 from graphopt.lowering.tuning.profile import Profile
 from graphopt.lowering.tuning.roofline import least_seconds, seconds
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Row
 
 _MOST_RANGES = 3
 _GAIN_FOR_A_KERNEL = 0.05
@@ -33,6 +34,8 @@ class Choice(NamedTuple):
     """The largest `measure` that it is for; None for the last."""
     size: int
     """A value of the dynamic sizes that falls in the middle of its range."""
+    row: Row | None = None
+    """The tuned table's, if the tiles are not the cost model's."""
 
 
 def measure(profile: Profile[Dim]) -> Dim:

@@ -48,6 +48,8 @@ class Traits(NamedTuple):
     has_window: bool = False
     interleaved: int = 1
     """How many rows share a cache line of the main input, as GroupNorm's groups do in NHWC."""
+    block: int = 0
+    """A block-scaled product's: no step along k may be longer."""
 
 
 class Profile(NamedTuple, Generic[Size]):
@@ -82,6 +84,7 @@ def profile_of(nest: Group, tensors: Mapping[int, Tensor]) -> Profile[Dim]:
             tuple(max(len(loads_of(*side)), 1) for side in operands),
             max(operations(*side) + _conditions(*side) for side in operands),
             len(products),
+            block=products[0].block,
         )
         over = extents(products[0].over)
         if nest.kind == "dot":

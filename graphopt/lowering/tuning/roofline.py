@@ -17,6 +17,7 @@ from graphopt.lowering.tuning.candidates import (
 )
 from graphopt.lowering.tuning.profile import Profile
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import Resources
 
 # The best that AMD's tuned GEMMs (aiter) reach on an MI300X: 3.0 µs, 3.6 TB/s and 1268 TFLOPS.
 LAUNCH_SECONDS = 3.0e-6
@@ -50,10 +51,13 @@ def least_seconds(profile: Profile[int], gpu: Gpu) -> float:
     return max(profile.traffic / gpu.bandwidth, _multiplying_seconds(profile, gpu))
 
 
-def launch_seconds(profile: Profile[int], tiles: Tiles, gpu: Gpu) -> float:
+def launch_seconds(
+    profile: Profile[int], tiles: Tiles, gpu: Gpu, compiled: Resources | None = None
+) -> float:
+    """The compiler's figures, if there are any, replace the estimates of registers and LDS."""
     work = _work(profile, tiles)
     each_unit = _ceil(work.programs, gpu.compute_units)
-    together = max(min(each_unit, _residency(profile, tiles, gpu)), 1)
+    together = max(min(each_unit, _residency(profile, tiles, gpu, compiled)), 1)
     computing = work.operations / _UNIT_OPERATIONS_A_SECOND
     if work.flops:
         rate = gpu.peak_flops(profile.traits.element_bytes) / gpu.compute_units
@@ -95,7 +99,7 @@ def _work(profile: Profile[int], tiles: Tiles) -> _Work:
             batch * _ceil(rows, m) * _ceil(columns, n) * tiles.split,
             _ceil(_ceil(depth, k), tiles.split),
             (m * traits.loads[0] + n * traits.loads[1]) * k * traits.element_bytes,
-            (m + n) * k * traits.operations // 2,
+            (m + n) * k * traits.operations // 2 + 3 * m * n * bool(traits.block),
             2 * m * n * k * traits.accumulators,
         )
     if traits.kind == "attention":
@@ -125,10 +129,12 @@ def _working_waves(profile: Profile[int], tiles: Tiles) -> int:
     return min(tiles.waves, tiles.rows // 16) if profile.traits.kind == "attention" else tiles.waves
 
 
-def _residency(profile: Profile[int], tiles: Tiles, gpu: Gpu) -> int:
+def _residency(profile: Profile[int], tiles: Tiles, gpu: Gpu, compiled: Resources | None) -> int:
     """How many programs one compute unit holds at a time."""
-    waves = _SIMDS * min(512 // registers(profile, tiles, gpu), _WAVES_ON_A_SIMD)
-    return min(waves // tiles.waves, gpu.lds_bytes // max(lds_bytes(profile, tiles), 1))
+    vgprs = compiled.vgprs if compiled else registers(profile, tiles, gpu)
+    lds = compiled.lds_bytes if compiled else lds_bytes(profile, tiles)
+    waves = _SIMDS * min(512 // max(vgprs, 1), _WAVES_ON_A_SIMD)
+    return min(waves // tiles.waves, gpu.lds_bytes // max(lds, 1))
 
 
 def _streaming_seconds(count: int, gpu: Gpu) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import onnx
@@ -23,13 +23,21 @@ DEEPEST_GRAPH = 24
 _Kind = onnx.AttributeProto
 
 
-def read_proto(proto: onnx.ModelProto, source: WeightFile | None = None) -> ir.Model:
-    """Sorted, validated IR. `source` is the file that the message came from, if any."""
+def read_proto(
+    proto: onnx.ModelProto,
+    source: WeightFile | None = None,
+    weight_files: Mapping[str, WeightFile] | None = None,
+) -> ir.Model:
+    """Sorted, validated IR. `source` is the file that the message came from, if any.
+
+    `weight_files` stand in for external data files, by location.
+    """
     if not proto.HasField("graph"):
         raise GraphoptError("not an ONNX model: it has no graph")
     if proto.ir_version >= 3 and not proto.opset_import:
         raise GraphoptError("the model imports no opset: it is cut off or damaged")
     reader = _Reader(source)
+    reader.tensors.weight_files.update(weight_files or {})
     graph = reader.graph(proto.graph, ChainMap())
     graph.opset_imports.update(_opsets(proto.opset_import))
     fields = ("producer_name", "producer_version", "domain", "model_version", "doc_string")

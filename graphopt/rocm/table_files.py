@@ -1,0 +1,249 @@
+"""Tuned tables as CSV, in the dialects that people and spreadsheets write."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from graphopt.errors import GraphoptError, about, cause, printable, quote
+from graphopt.files import PathLike, atomic_write, locked
+from graphopt.rocm.gpus import GPUS
+from graphopt.rocm.tables import BYTES, FLOATS, FORMS, PACKED, Gemm, Row, Table, best_rows
+
+VERSION = 1
+_TILE_RANGES = {
+    "tile_m": (16, 256),
+    "tile_n": (16, 256),
+    "tile_k": (16, 512),
+    "waves": (1, 16),
+    "stages": (1, 4),
+    "split_k": (1, 256),
+}
+_KEY = ("gfx", "cu_num", "M", "N", "K", "dtype_a", "dtype_b", "form")
+COLUMNS = (*_KEY, *_TILE_RANGES, "us", "source", "version")
+_OWN = frozenset(map(str.lower, COLUMNS))
+_LEGACY_ARCHS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
+_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "i8": "int8"}
+_LARGEST_FILE = 64 << 20
+_LARGEST_SIZE = (1 << 31) - 1
+_MOST_TITLE_LINES = 20
+_log = logging.getLogger("graphopt")
+
+
+def base_table() -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    return Path(os.environ.get("GRAPHOPT_TABLE") or folder / "graphopt" / "gemm.csv")
+
+
+def model_table(model: Path) -> Path:
+    return model.absolute().with_name(f"{model.absolute().stem}.gemm.csv")
+
+
+def load_table(model: Path | None, given: Iterable[PathLike] = ()) -> Table:
+    """The base table, the model's own and those that are given, merged."""
+    usual = [base_table(), *([model_table(model)] if model and model.stem else [])]
+    return Table(tuned_rows([*filter(os.path.isfile, usual), *given]))
+
+
+def tuned_rows(paths: Iterable[PathLike]) -> list[Row]:
+    found = []
+    for path in dict.fromkeys(map(Path, paths)):
+        rows = read_rows(path)
+        if any(row.tiles is None for row in rows):
+            _log.warning(
+                "%s has no tiles of graphopt's, so it is left out; 'graphopt tune' takes it as a "
+                "list of shapes",
+                printable(str(path)),
+            )
+        found += [row for row in rows if row.tiles]
+    return found
+
+
+def read_rows(path: Path) -> list[Row]:
+    with about(path):
+        rows = []
+        for line, cells in _records(_text(path)):
+            with about(f"line {line}"):
+                rows.append(
+                    _row(cells, f"{printable(path.name)}:{line}", "blockscale" in path.name)
+                )
+    if any(not row.gfx and row.cu_num for row in rows):
+        _log.warning(
+            "%s is a legacy table with no gfx, so its rows go by cu_num alone", printable(str(path))
+        )
+    return rows
+
+
+def with_architecture(row: Row) -> Row:
+    """Only these GPUs were tuned for before tables had a gfx column."""
+    return replace(row, gfx=row.gfx or _LEGACY_ARCHS.get(row.cu_num, ""))
+
+
+def rows_to_keep(path: Path) -> list[Row]:
+    """What a table that is about to be rewritten holds."""
+    rows = read_rows(path) if path.exists() and path.stat().st_size else []
+    if any(row.tiles is None for row in rows):
+        raise GraphoptError(f"{printable(str(path))}: it is a list of shapes; write another file")
+    return rows
+
+
+def add_rows(path: Path, rows: Iterable[Row]) -> list[Row]:
+    """Other processes may do the same at the same time. Returns all that the table now has."""
+    with locked(path):
+        merged = best_rows(map(with_architecture, (*rows_to_keep(path), *rows)))
+        others = dict.fromkeys(name for row in merged for name, _ in row.notes)
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerow([*COLUMNS, *others])
+        for row in merged:
+            key, notes = (row.gfx, row.cu_num, row.m, *row.gemm), dict(row.notes)
+            result = row.microseconds, "measured" if row.measured else "modelled", VERSION
+            writer.writerow([*key, *(row.tiles or ()), *result, *map(notes.get, others)])
+        with atomic_write(path) as file:
+            file.write(text.getvalue().encode())
+    return merged
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
+        if path.stat().st_size > _LARGEST_FILE:
+            raise OSError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
+        data = path.read_bytes()
+    except OSError as error:
+        raise GraphoptError(f"cannot read the table: {cause(error)}") from None
+    if data.startswith(b"PK\x03\x04"):
+        raise GraphoptError("it is a workbook or an archive; save it as CSV")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's cells by column, with its line. Titles and comments may precede the header."""
+    lines = io.StringIO(text, newline=None).readlines()
+    filled = [number for number, line in enumerate(lines) if re.search(r"\w", line)]
+    headers = (
+        (number, delimiter)
+        for number in filled[:_MOST_TITLE_LINES]
+        for delimiter in ",;\t|"
+        if {"m", "n", "k"} <= set(map(_column, lines[number].split(delimiter)))
+    )
+    start, delimiter = next(headers, (None, ""))
+    if start is None:
+        raise GraphoptError("it is no GEMM table: no header names the columns M, N and K")
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        names = list(map(_column, next(reader)))
+        if repeated := [name for name in _OWN if names.count(name) > 1]:
+            raise csv.Error(f"there are two columns {quote(min(repeated))}")
+        for cells in ([cell.strip() for cell in row] for row in reader):
+            if not any(cells) or cells[0].startswith("#") or list(map(_column, cells)) == names:
+                continue
+            if any(cells[len(names) :]):
+                raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
+            cells += [""] * (len(names) - len(cells))
+            yield start + reader.line_num, dict(zip(names, cells))
+    except csv.Error as error:
+        raise GraphoptError(f"line {start + reader.line_num}: {cause(error)}") from None
+
+
+def _column(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def _row(cells: dict[str, str], origin: str, named_blockscale: bool) -> Row:
+    if cells.get("version") and _whole(cells, "version") != VERSION:
+        raise GraphoptError(
+            f"its format version is {cells['version']}, and this graphopt reads version "
+            f"{VERSION}; upgrade graphopt"
+        )
+    is_tuned = not _TILE_RANGES.keys().isdisjoint(cells)
+    gfx = cells.get("gfx", "").lower().partition(":")[0]
+    if not re.fullmatch(r"(gfx[0-9a-f]{3,4}|sm\d{2,3})?", gfx):
+        raise GraphoptError(f"gfx is {quote(gfx)}, which is no architecture")
+    units = _whole(cells, "cu_num") if is_tuned or cells.get("cu_num") else 0
+    m, n, k = (_whole(cells, name) for name in "MNK")
+    time = _time(cells) if is_tuned or cells.get("us") else None
+    if not is_tuned:
+        gemm = _foreign_gemm(n, k, cells, gfx or _LEGACY_ARCHS.get(units, ""), named_blockscale)
+        return Row(gfx, units, m, gemm, None, time, time is not None, origin)
+    gemm = _gemm(n, k, cells)
+    measured = _choice(cells, "source", ("measured", "modelled", "modeled")) == "measured"
+    notes = tuple((name, cell) for name, cell in cells.items() if name not in _OWN and cell)
+    return Row(gfx, units, m, gemm, _tiles(cells, gemm), time, measured, origin, notes)
+
+
+def _gemm(n: int, k: int, cells: dict[str, str]) -> Gemm:
+    a = _choice(cells, "dtype_a", (*FLOATS, *BYTES))
+    partners = (a, *BYTES, *PACKED) if a in FLOATS else BYTES[:1] if a == "int8" else BYTES[1:]
+    forms = [form for form in FORMS if a in BYTES or form != "blockscale"]
+    form = _choice(cells, "form", forms) if cells.get("form") else "plain"
+    return Gemm(n, k, a, _choice(cells, "dtype_b", partners), form)
+
+
+def _foreign_gemm(n: int, k: int, cells: dict[str, str], gfx: str, blockscale: bool) -> Gemm:
+    """aiter leaves out the types where its file's name or its kernel's implies them."""
+    if "dtype_a" in cells:
+        return _gemm(n, k, cells)
+    blockscale = blockscale or "blockscale" in cells.get("kernelname", "").lower()
+    column = next(filter(cells.get, ("q_dtype_w", "dtype")), None)
+    if column is not None:
+        dtype = _choice(cells, column, (*FLOATS, *BYTES))
+    elif blockscale or "a8w8" in cells.get("kernelname", "").lower():
+        dtype = "float8_e4m3fnuz" if gfx in GPUS and GPUS[gfx].float8 == "fnuz" else "float8_e4m3fn"
+    else:
+        raise GraphoptError("it names no types; add a column dtype, or dtype_a and dtype_b")
+    return Gemm(n, k, dtype, dtype, "blockscale" if blockscale and dtype in BYTES else "plain")
+
+
+def _tiles(cells: dict[str, str], gemm: Gemm) -> tuple[int, ...]:
+    for name, (least, most) in _TILE_RANGES.items():
+        value, least = (
+            _whole(cells, name),
+            32 if name == "tile_k" and gemm.dtype_a in BYTES else least,
+        )
+        any_count = name in ("stages", "split_k")
+        if not least <= value <= most or not (any_count or value.bit_count() == 1):
+            kind = "" if any_count else "a power of two "
+            raise GraphoptError(f"{name} is {value}, but must be {kind}from {least} to {most}")
+    return tuple(_whole(cells, name) for name in _TILE_RANGES)
+
+
+def _cell(cells: dict[str, str], name: str) -> str:
+    if not (text := cells.get(name.lower())):
+        raise GraphoptError(f"{name} is missing")
+    return text
+
+
+def _whole(cells: dict[str, str], name: str) -> int:
+    # Three zeros after a point may be a thousand.
+    found = re.fullmatch(r"\+?([0-9]{1,12})([.,]00?)?", text := _cell(cells, name))
+    if not found or not 0 < int(found[1]) <= _LARGEST_SIZE:
+        raise GraphoptError(f"{name} is {quote(text)}, but must be a positive whole number")
+    return int(found[1])
+
+
+def _time(cells: dict[str, str]) -> float:
+    text = _cell(cells, "us")
+    is_number = re.fullmatch(r"\+?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text)
+    if not is_number or not 0 < (time := float(text.replace(",", "."))) < math.inf:
+        raise GraphoptError(f"us is {quote(text)}, but must be a positive number")
+    return time
+
+
+def _choice(cells: dict[str, str], name: str, choices: Sequence[str]) -> str:
+    text = _cell(cells, name).lower().removeprefix("torch.")
+    if (text := _ALIASES.get(text, text)) not in choices:
+        raise GraphoptError(f"{name} is {quote(text)}, but must be one of {', '.join(choices)}")
+    return text

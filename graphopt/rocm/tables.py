@@ -1,0 +1,93 @@
+"""Tuned GEMM tables: which tiles are best for a product's sizes and types on one GPU."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphopt.rocm.gpus import Gpu
+
+FLOATS = ("float32", "float16", "bfloat16")
+BYTES = ("int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+PACKED = ("int4", "int2")
+FORMS = ("plain", "blockscale", "paired")
+_PADDING = ((256, 16), (1024, 32), (4096, 64))
+_WIDEST_PADDING = 128
+_SATURATING_M, _SATURATING_N = 8192, 4096
+
+
+class Gemm(NamedTuple):
+    """A product of [M, K] and [K, N], for any M."""
+
+    n: int
+    k: int
+    dtype_a: str
+    dtype_b: str
+    form: str = "plain"
+    """"blockscale" has scales along K. "paired" multiplies one left operand by two right ones."""
+
+    def __str__(self) -> str:
+        form = "" if self.form == "plain" else f" {self.form}"
+        return f"N={self.n} K={self.k} {self.dtype_a} x {self.dtype_b}{form}"
+
+
+@dataclass(frozen=True)
+class Row:
+    gfx: str
+    """Empty in a legacy table, whose rows go by `cu_num` alone."""
+    cu_num: int
+    m: int
+    gemm: Gemm
+    tiles: tuple[int, ...] | None
+    """None if the row only names a shape, as aiter's do."""
+    microseconds: float | None = None
+    measured: bool = False
+    origin: str = field(default="", compare=False)
+    """The file and the line."""
+    notes: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """The cells of columns that are not ours."""
+
+    @property
+    def key(self) -> tuple[str, int, Gemm, int]:
+        return self.gfx, self.cu_num, self.gemm, self.m
+
+    def suits(self, gpu: Gpu) -> bool:
+        return self.gfx in ("", gpu.arch) and self.cu_num == gpu.compute_units
+
+
+def best_rows(rows: Iterable[Row]) -> list[Row]:
+    """One for each key, sorted. A measured row beats a modelled one, and then the fastest wins."""
+    ranked = sorted(rows, key=lambda row: (not row.measured, row.microseconds, row.tiles))
+    return sorted({row.key: row for row in reversed(ranked)}.values(), key=lambda row: row.key)
+
+
+def paddings(m: int, n: int) -> list[int]:
+    """The values of M whose rows serve `m`, the best first. These steps are aiter's."""
+    step = next((step for most, step in _PADDING if m <= most), _WIDEST_PADDING)
+    power = _SATURATING_M if m > _SATURATING_M and n > _SATURATING_N else 1 << (m - 1).bit_length()
+    return [m, -(-m // step) * step, power]
+
+
+class Table:
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self._rows: dict[Gemm, list[Row]] = defaultdict(list)
+        for row in best_rows(row for row in rows if row.tiles):
+            self._rows[row.gemm].append(row)
+
+    def rows(self, gpu: Gpu, gemm: Gemm) -> dict[int, Row]:
+        """By M. A row that names the architecture hides a legacy one."""
+        return {row.m: row for row in self._rows.get(gemm, ()) if row.suits(gpu)}
+
+
+def lookup(rows: Mapping[int, Row], m: int, n: int) -> Row | None:
+    return next((rows[padded] for padded in paddings(m, n) if padded in rows), None)
+
+
+def boundaries(rows: Iterable[int]) -> Iterator[int]:
+    """Every M after which `lookup` may give another row, and some more."""
+    yield _SATURATING_M
+    for m in rows:
+        steps = (1, m // 2, _WIDEST_PADDING, *(step for _, step in _PADDING))
+        yield from (m - step for step in (0, *steps) if m > step)

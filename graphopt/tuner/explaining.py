@@ -1,0 +1,42 @@
+"""Says which tiles each of a model's products gets, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphopt.lowering.plan import Plan, Schedule
+from graphopt.lowering.tuning.candidates import Tiles
+from graphopt.rocm.tables import Table, lookup
+from graphopt.tuner.shapes import Problem, products_of
+
+
+class Explanation(NamedTuple):
+    problem: Problem
+    tiles: Tiles
+    reason: str
+
+
+def explain(plan: Plan, tuned: Table, sizes: Sequence[int]) -> list[Explanation]:
+    found = []
+    for problem, task in products_of(plan, sizes):
+        schedule = task.schedule_for(problem.m)
+        reason = _reason(problem, schedule, tuned)
+        found.append(Explanation(problem, schedule.launches[0].tiles, reason))
+    return list(dict.fromkeys(found))
+
+
+def _reason(problem: Problem, schedule: Schedule, tuned: Table) -> str:
+    (gpu, gemm, m), row = problem, schedule.row
+    if row is None:
+        reason = "the cost model"
+    else:
+        match = "exact M" if row.m == m else f"M padded to {row.m}"
+        source = "measured" if row.measured else "modelled"
+        reason = f"{match}: {row.origin}, {source} at {row.microseconds:g} us"
+    first = lookup(tuned.rows(gpu, gemm), m, gemm.n)
+    if first is None:
+        return f"{reason}: no row serves this M"
+    return (
+        reason if first == row else f"{reason}; the tiles of {first.origin} do not fit this kernel"
+    )

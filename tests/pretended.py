@@ -1,0 +1,194 @@
+"""Stand-ins for torch.cuda, Triton's launcher and HIP, behind which the interpreter does the work."""
+
+import ctypes
+import struct
+from contextlib import contextmanager, nullcontext
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import msgpack
+import torch
+
+from graphopt.lowering import tasks
+from graphopt.rocm import driver
+from graphopt.runtime import gpu
+from graphopt.runtime.interpreter import Interpreter
+
+STREAM = 0x7F00_0000_1234
+_NOTE_SECTION, _METADATA_NOTE = 7, 32
+
+
+def metadata_of(hsaco):
+    """What the code object says of itself, in its ELF note."""
+    (table,), (size, count) = (
+        struct.unpack_from("<Q", hsaco, 40),
+        struct.unpack_from("<HH", hsaco, 58),
+    )
+    for section in range(count):
+        kind, start = struct.unpack_from("<4xI16xQ", hsaco, table + section * size)
+        if kind == _NOTE_SECTION:
+            name, length, note = struct.unpack_from("<III", hsaco, start)
+            assert note == _METADATA_NOTE
+            start += 12 + -(-name // 4) * 4
+            return msgpack.unpackb(hsaco[start : start + length])
+    raise AssertionError("the code object has no metadata")
+
+
+class Graph:
+    """As on a GPU, a launch during a capture is recorded and does not run."""
+
+    capturing = None
+
+    def __init__(self):
+        self.launches = {}
+
+    def replay(self):
+        for launch in self.launches.values():
+            launch()
+
+
+@contextmanager
+def capturing(graph, **_):
+    Graph.capturing = graph
+    yield
+    Graph.capturing = None
+
+
+class Hip:
+    """C functions with HIP's signatures. A launch is decoded by the code object's own metadata."""
+
+    def __init__(self):
+        self.modules, self.launches, self.callbacks, self.status = [], [], [], 0
+        handle = POINTER(c_void_p)
+        signatures = {
+            "hipModuleLoadData": (self.load, handle, c_void_p),
+            "hipModuleGetFunction": (self.find, handle, c_void_p, c_char_p),
+            "hipModuleLaunchKernel": (
+                self.launch,
+                c_void_p,
+                *[c_uint] * 7,
+                c_void_p,
+                handle,
+                c_void_p,
+            ),
+            "hipGetLastError": (lambda: 0,),
+        }
+        for name, (function, *types) in signatures.items():
+            self.callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(function))
+            # As from a real library, the caller gets a function whose argument types are unknown.
+            untyped = type("Function", (ctypes._CFuncPtr,), {"_flags_": 1, "_restype_": c_int})
+            setattr(self, name, ctypes.cast(self.callbacks[-1], untyped))
+
+    def load(self, module, image):
+        table, size, count = struct.unpack_from("<40xQ10xHH", ctypes.string_at(image, 64))
+        self.modules.append(metadata_of(ctypes.string_at(image, table + size * count)))
+        module[0] = len(self.modules) << 40
+        return self.status
+
+    def find(self, function, module, name):
+        function[0] = module
+        return self.modules[(module >> 40) - 1]["amdhsa.kernels"][0][".name"] != name.decode()
+
+    def launch(self, function, *rest):
+        *shape, stream, parameters, extra = rest
+        module = self.modules[(function >> 40) - 1]
+        values = [
+            (
+                x[".value_kind"],
+                int.from_bytes(ctypes.string_at(parameters[n], x[".size"]), "little", signed=True),
+            )
+            for n, x in enumerate(module["amdhsa.kernels"][0][".args"])
+        ]
+        self.launches.append((module, shape, stream, values, extra))
+        return 0
+
+
+class PretendedGpu:
+    def __init__(self, monkeypatch):
+        self.arch, self.units, self.hip, self.compiled = "gfx942", 80, Hip(), []
+        self.milliseconds = lambda: 0.1
+        self.sources = {}
+        cuda = {
+            "is_available": lambda: True,
+            "current_device": lambda: 0,
+            "get_device_properties": lambda _: SimpleNamespace(
+                gcnArchName=f"{self.arch}:xnack-", multi_processor_count=self.units
+            ),
+            "device": lambda _: nullcontext(),
+            "current_stream": lambda: Mock(cuda_stream=STREAM),
+            "Event": lambda **_: Mock(elapsed_time=lambda _: self.milliseconds()),
+            "CUDAGraph": Graph,
+            "graph": capturing,
+        }
+        for name, value in cuda.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+        monkeypatch.setattr(gpu, "_DRIVER_FILES", ["/"])
+        monkeypatch.setattr(gpu, "compile_kernel", self.compile)
+        monkeypatch.setattr(driver, "_MODULES", {})
+        monkeypatch.setattr(driver, "open_library", lambda _: self.hip)
+        begin, launch, name = (
+            gpu.GpuLauncher.__init__,
+            gpu.GpuLauncher.launch,
+            tasks.KernelTable.get,
+        )
+
+        def on_the_cpu(launcher):
+            begin(launcher)
+            launcher.device = torch.device("cpu")
+
+        def remembered(*arguments, **named):
+            kernel = name(*arguments, **named)
+            return self.sources.setdefault(kernel.name, kernel)
+
+        def checked(launcher, kernel, programs, tensors, sizes):
+            launch(launcher, kernel, programs, tensors, sizes)
+            if not kernel.source:
+                self.check_last_launch(kernel, programs, tensors, sizes)
+                self.interpret(self.sources[kernel.name], programs, tensors, sizes)
+
+        monkeypatch.setattr(gpu.GpuLauncher, "__init__", on_the_cpu)
+        monkeypatch.setattr(gpu.GpuLauncher, "launch", checked)
+        monkeypatch.setattr(tasks.KernelTable, "get", remembered)
+
+    def check_last_launch(self, kernel, programs, tensors, sizes):
+        module, (*grid, threads, y, z, lds), stream, values, extra = self.hip.launches[-1]
+        (own,) = module["amdhsa.kernels"]
+        assert module["amdhsa.target"].endswith(self.arch)
+        assert (own[".name"], grid, y, z, stream, extra) == (
+            kernel.name,
+            [programs, 1, 1],
+            1,
+            1,
+            STREAM,
+            None,
+        )
+        assert (
+            threads == own[".max_flat_workgroup_size"] == kernel.num_warps * own[".wavefront_size"]
+        )
+        assert lds + own[".group_segment_fixed_size"] <= gpu.gpu_like(self.arch, 1).lds_bytes
+        pointers = [("global_buffer", tensor.data_ptr()) for tensor in tensors]
+        assert values == [
+            *pointers,
+            *(("by_value", size) for size in sizes),
+            *[("global_buffer", 0)] * 2,
+        ]
+
+    def compile(self, kernel, _):
+        self.compiled.append(kernel.name)
+
+        def launcher(_, grid):
+            count = sum(kind.startswith("*") for kind in kernel.parameters.values())
+            return lambda *given: self.interpret(kernel, grid[0], given[:count], given[count:])
+
+        return type("Compiled", (), {"__getitem__": launcher})()
+
+    def interpret(self, kernel, programs, tensors, sizes):
+        def work():
+            Interpreter().launch(kernel, programs, tensors, sizes)
+
+        if Graph.capturing:
+            Graph.capturing.launches[(kernel.name, *(x.data_ptr() for x in tensors))] = work
+        else:
+            work()

@@ -1,0 +1,147 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from graphopt import GraphoptError
+from graphopt.rocm.gpus import gpu_named
+from graphopt.rocm.table_files import add_rows, load_table, read_rows
+from graphopt.rocm.tables import Gemm, Row, Table, boundaries, lookup
+from tests.support import ROOT
+
+FIXTURE = ROOT / "tests" / "fixtures" / "gemm-v1.csv"
+TEXT = FIXTURE.read_text()
+GEMM = Gemm(40, 32, "float32", "float32")
+ROW = Row("gfx942", 304, 32, GEMM, (32, 16, 16, 1, 2, 2), 4.25)
+
+
+def read(tmp_path, text, name="t.csv"):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_rows(tmp_path / name)
+
+
+def test_a_version_1_table_reads_and_is_written_the_same(tmp_path):
+    assert read_rows(FIXTURE)[0] == ROW
+    add_rows(tmp_path / "t.csv", read_rows(FIXTURE)[::-1])
+    assert (tmp_path / "t.csv").read_text() == TEXT
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + TEXT.replace("\n", "\r\n"),
+        "sep=;\n" + TEXT.replace(",", ";").replace(".", ","),
+        TEXT.upper().replace("\n", ",,\n,,,\n\n"),
+        TEXT.replace(",", "\t").encode("utf-16"),
+        ("Tuned by Zoë\n\n" + TEXT.replace(",", " , ").replace("304", "304.0")).encode("cp1252"),
+        "\n".join('"' + line.replace(",", '","') + '"' for line in TEXT.splitlines()),
+        TEXT + TEXT.splitlines()[0],
+    ],
+)
+def test_a_spreadsheets_table_reads_the_same(tmp_path, text):
+    assert read(tmp_path, text) == read_rows(FIXTURE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("7168", "7.168", "line 4: K is '7.168', but must be a positive whole"),
+        ("7168", "7,168", "line 4: it has 18 cells"),
+        ("64,64", "64,48", "line 4: tile_n is 48, but must be a power of two"),
+        ("21.5", "nan", "line 4: us is 'nan'"),
+        ("21.5", "", "line 4: us is missing"),
+        ("gfx950", "mi355", "line 4: gfx is 'mi355'"),
+        ("float32,plain", "float16,plain", "line 3: dtype_b is 'float16'"),
+        ("4.25,modelled,1", "4.25,modelled,2", "line 3: its format version is 2.*upgrade"),
+        (",M,", ",rows,", "no header names"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(tmp_path, old, new, message):
+    with pytest.raises(GraphoptError, match=rf"t\.csv: .*{message}"):
+        read(tmp_path, "\n" + TEXT.replace(old, new))
+
+
+def test_gpus_with_one_unit_count_share_no_row():
+    table = Table([ROW])
+    assert table.rows(gpu_named("gfx942"), GEMM) == {32: ROW}
+    assert not table.rows(gpu_named("gfx950:304"), GEMM) | table.rows(gpu_named("gfx942:80"), GEMM)
+    assert not table.rows(gpu_named("gfx942"), GEMM._replace(dtype_b="int8"))
+
+
+def test_a_legacy_table_loads_with_a_warning_and_a_merge_fills_it_in(tmp_path, caplog):
+    rows = read(tmp_path, "".join(line.partition(",")[2] for line in TEXT.splitlines(True)))
+    assert "legacy table" in caplog.text
+    assert Table(rows).rows(gpu_named("gfx942"), GEMM)[32].tiles == ROW.tiles
+    assert (
+        Table([*rows, slow := replace(ROW, microseconds=9)]).rows(gpu_named("gfx942"), GEMM)[32]
+        == slow
+    )
+    add_rows(tmp_path / "t.csv", [])
+    assert (tmp_path / "t.csv").read_text() == TEXT
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "served"),
+    [
+        (17, 40, 17),
+        (18, 40, 32),
+        (33, 40, None),
+        (270, 40, 288),
+        (289, 40, 512),
+        (9000, 4096, None),
+        (9000, 4097, 8192),
+    ],
+)
+def test_lookup_tries_the_exact_m_and_then_padded_ones(m, n, served):
+    rows = {size: size for size in (17, 32, 288, 512, 8192)}
+    assert lookup(rows, m, n) == served
+
+
+def test_the_row_changes_only_at_a_boundary():
+    rows = {size: size for size in (1, 2, 17, 32, 256, 288, 1024, 1088, 4096, 4224, 8192, 16384)}
+    for n in (40, 5000):
+        changes = {m for m in range(1, 20000) if lookup(rows, m, n) != lookup(rows, m + 1, n)}
+        assert changes <= set(boundaries(rows))
+
+
+def test_tables_merge_to_the_measured_row_and_then_the_fastest(tmp_path):
+    def winner(*given):
+        return (
+            load_table(tmp_path / "model.onnx", given)
+            .rows(gpu_named("gfx942"), GEMM)[32]
+            .microseconds
+        )
+
+    add_rows(tmp_path / "base.csv", [ROW])
+    assert winner() == 4.25
+    add_rows(tmp_path / "model.gemm.csv", [replace(ROW, microseconds=time) for time in (3.5, 3, 8)])
+    assert winner() == 3
+    add_rows(tmp_path / "given.csv", [replace(ROW, microseconds=7, measured=True)])
+    assert winner(tmp_path / "given.csv") == 7
+
+
+def test_rows_that_are_added_at_the_same_time_all_stay_and_so_do_notes(tmp_path):
+    read(
+        tmp_path,
+        TEXT.replace("version", "version,Who").replace("4.25,modelled,1", "4.25,modelled,1,rack 4"),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda m: add_rows(tmp_path / "t.csv", [replace(ROW, m=m)]), range(100, 112)))
+    rows = read_rows(tmp_path / "t.csv")
+    assert (len(rows), rows[0].notes) == (14, (("who", "rack 4"),))
+
+
+def test_aiters_tables_give_shapes_and_times_but_no_tiles(tmp_path, caplog):
+    (row,) = read(
+        tmp_path,
+        "gfx,cu_num,M,N,K,kernelId,us,kernelName\ngfx942,304,8,64,256,3,9.5,a8w8_blockscale_x\n",
+    )
+    assert row == Row(
+        "gfx942", 304, 8, Gemm(64, 256, *["float8_e4m3fnuz"] * 2, "blockscale"), None, 9.5, True
+    )
+    (row,) = read(tmp_path, "cu_num,M,N,K,q_dtype_w,kernelId,us\n80,1,64,256,torch.int8,3,9.5\n")
+    assert row.gemm == Gemm(64, 256, "int8", "int8")
+    assert not load_table(None, [tmp_path / "t.csv"]).rows(gpu_named("mi308x"), row.gemm)
+    assert "has no tiles" in caplog.text
+    with pytest.raises(GraphoptError, match="list of shapes"):
+        add_rows(tmp_path / "t.csv", [ROW])
