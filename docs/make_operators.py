@@ -22,7 +22,8 @@ INTRODUCTION = """\
 
 ## ONNX operators with kernels
 
-Kernels compute in float32, float64, float16, bfloat16, bool and the integers of 8 to 64 bits. Axes,
+Kernels compute in float32, float64, float16, bfloat16, bool and the integers of 8 to 64 bits.
+8-bit floats can be moved, cast and quantized, and constants of 4 and 2 bits dequantized. Axes,
 pads, scales and slice bounds must be constants or follow from shapes. An operator that is not
 listed, or that declines, is lowered through its function body if ONNX gives it one, as with
 RotaryEmbedding and the losses. The host drives If and Loop. All else runs in ONNX Runtime.

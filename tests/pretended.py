@@ -99,6 +99,7 @@ class Hip:
                 int.from_bytes(ctypes.string_at(parameters[n], x[".size"]), "little", signed=True),
             )
             for n, x in enumerate(module["amdhsa.kernels"][0][".args"])
+            if not x[".value_kind"].startswith("hidden_")  # HIP fills these in itself.
         ]
         self.launches.append((module, shape, stream, values, extra))
         return 0

@@ -74,10 +74,11 @@ def test_before_opset_24_an_infinity_is_nan_in_fnuz():
 
 def test_8_bit_floats_pass_to_and_from_a_fallback():
     model = parse(
-        "(float[N, 4] x) => (y) { q = Cast<to = 17>(x) p = Scan<num_scan_inputs = 1, body = b (float8e4m3fn[4] r) => (float8e4m3fn[4] s) { s = Identity(r) }>(q) y = Cast<to = 1>(p) }",
+        """(float[4, 4] x, bool c) => (y) { q = Cast<to = 17>(x) y = Cast<to = 1>(p)
+            p = If(c) <then_branch = a () => (float8e4m3fn[4, 4] u) { u = Transpose(q) }, else_branch = b () => (float8e4m3fn[4, 4] v) { v = Identity(q) }> }""",
         21,
     )
-    assert assert_kernels_agree(model, (3,), fallback=True).fallbacks == {"Scan": 1}
+    assert assert_kernels_agree(model, fallback=True).fallbacks == {"If": 1}
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
