@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphopt.errors import GraphoptError, MismatchError, UnsupportedError
+from graphopt.errors import BoundsError, GraphoptError, MismatchError, UnsupportedError
 from graphopt.version import __version__
 
 if TYPE_CHECKING:
     from graphopt.api import CheckResult, Program, check, compile, load, optimize, save
 
 __all__ = [
+    "BoundsError",
     "CheckResult",
     "GraphoptError",
     "MismatchError",

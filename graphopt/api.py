@@ -25,7 +25,8 @@ from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Rule
 from graphopt.rocm.table_files import load_table
 from graphopt.runtime.bundle import Bundle, is_bundle
-from graphopt.runtime.program import Program, make_program
+from graphopt.runtime.compiling import Settings, make_program
+from graphopt.runtime.program import Program
 
 __all__ = ["CheckResult", "Program", "check", "compile", "load", "optimize", "save"]
 Backend = Literal["auto", "triton", "onnxruntime"]
@@ -122,22 +123,26 @@ def compile(
     backend: Backend = "auto",
     fallback: bool = True,
     tables: Iterable[PathLike] = (),
+    bounds: Literal["fatal", "warning", "ignore"] = "fatal",
+    states: Mapping[str, str] | None = None,
 ) -> Program:
     """Optimize a model, or open a `.gopt` bundle, and make it ready to run.
 
     "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs
     the kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
     UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
+    `bounds` says what kernels do about a bad index. `states` gives the present output of each past
+    input, where their names do not tell.
     """
     source = Source(model)
     paths = [tables] if isinstance(tables, str | os.PathLike) else tables
-    tuned = partial(load_table, source.path, paths)
+    settings = Settings(backend, fallback, partial(load_table, source.path, paths), bounds, states)
     with about(source.path):
         if source.path is not None and is_bundle(source.path):
             from graphopt.runtime.loading import open_program
 
-            return open_program(Bundle(source.path), backend, fallback=fallback, tuned=tuned)
-        return make_program(source.load(), backend, fallback=fallback, tuned=tuned)
+            return open_program(Bundle(source.path), settings)
+        return make_program(source.load(), settings)
 
 
 def check(

@@ -18,6 +18,15 @@ class UnsupportedError(GraphoptError):
     """A valid model needs something that graphopt cannot do."""
 
 
+class BoundsError(GraphoptError):
+    """An index or an offset in the data is out of range."""
+
+    count: int
+    """Of all the bad ones. The other two are of the first."""
+    position: int
+    value: int
+
+
 class MismatchError(GraphoptError):
     """The optimized model's results differ from the original's, so it was not kept."""
 

@@ -17,10 +17,10 @@ from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
 from graphopt.parsers.source import Source
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
 from graphopt.rocm.table_files import load_table
+from graphopt.runtime.compiling import Settings, make_program, plan_for
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.gpu import GpuLauncher, has_gpu
-from graphopt.runtime.program import make_program, plan_for
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import to_torch
 
@@ -81,7 +81,7 @@ def bench(
     timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, gpu is None and has_gpu())
     runners: dict[str, Callable[[], Callable[[Mapping[str, Any]], object]]] = {
         "onnxruntime, original": lambda: WholeModelRunner(source.load()).run,
-        "onnxruntime": lambda: make_program(source.load(), "onnxruntime", fallback=True).run,
+        "onnxruntime": lambda: make_program(source.load(), Settings("onnxruntime")).run,
     }
     for name, make in runners.items():
         progress.report(f"timing {name}")
@@ -118,7 +118,9 @@ def median_seconds(run: Callable[[Any], object], feed: Any, seconds: float) -> f
 def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, Sizes]]:
     """Those that the feed's shapes alone determine."""
     sizes, inputs = Sizes(plan.guards), plan.inputs
-    sizes.learn(inputs, {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()})
+    given = {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()}
+    given |= {n: given[n].transpose(x.layout) for n, x in inputs.items() if x.layout}
+    sizes.learn(inputs, given)
     for task in (step for step in plan.steps if isinstance(step, Task)):
         whole = task.general.profile
         if whole and sizes.knows(whole.traffic, *whole.extents, *task.small):
@@ -129,7 +131,7 @@ def _measure(timings: Timings, source: Source, feed: Mapping[str, Any], seconds:
     from graphopt.runtime.executor import Executor
 
     launcher = GpuLauncher()
-    plan = plan_for(source.load(), launcher, fallback=True, tuned=load_table(source.path))
+    plan = plan_for(source.load(), launcher, Settings(tuned=lambda: load_table(source.path)))
     executor = Executor(plan, launcher)
     resident = {name: to_torch(value, launcher.device) for name, value in feed.items()}
 
@@ -141,4 +143,4 @@ def _measure(timings: Timings, source: Source, feed: Mapping[str, Any], seconds:
         timings.count(launch, sizes, launcher.gpu, launcher.seconds(work))
 
     timings.arch, timings.backends["triton"] = launcher.name, median_seconds(run, resident, seconds)
-    executor.run(resident, watch)
+    executor.run(resident, watch=watch)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": "compare two models, or a model with its optimized or compiled self",
     "compile": "build a model's kernels for AMD GPUs; needs no GPU",
     "run": "run a model or a bundle on the inputs in an .npz file",
+    "generate": "continue a text with a language model",
     "bench": "time a model on each backend that is present, and list its kernels",
     "tune": "find the best GEMM tiles for a model or a list of shapes; merge and explain tables",
     "doctor": "report ROCm, the GPUs, torch and Triton, and say what to install",
@@ -171,6 +172,26 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _table_option(add)
 
 
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL_OR_BUNDLE")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--tokenizer", type=Path, metavar="FILE", help="default: the tokenizer.json beside MODEL")
+    add("--max-new-tokens", type=_count, default=64, metavar="N", help="default: 64")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=_count, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and among the likeliest that make P")
+    add("--seed", type=lambda text: 0 if text == "0" else _count(text), metavar="N")
+    add(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TOKEN",
+        help="end with this token; default: the end token that the files beside the tokenizer name",
+    )
+    add("--backend", choices=_BACKENDS, default="auto", help="auto: Triton if there is a GPU")
+
+
 def _bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL")
@@ -222,6 +243,7 @@ _GRAMMARS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "check": _check,
     "compile": _compile,
     "run": _run,
+    "generate": _generate,
     "bench": _bench,
     "tune": _tune,
     "doctor": lambda _: None,

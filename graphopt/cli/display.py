@@ -29,7 +29,11 @@ class _Status(logging.Handler):
         self.finished = threading.Event()
 
     def update(self, stage: str, done: int, total: int) -> None:
+        """An empty stage ends the display, for a command that now prints as it goes."""
         self._stage = f"{stage} {min(done / total, 1):.0%}" if total else stage
+        if not stage and not self.finished.is_set():
+            self.finished.set()
+            self.clear()
 
     def keep_drawing(self) -> None:
         delay = _QUIET_SECONDS if self._terminal else _LOG_SECONDS

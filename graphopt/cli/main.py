@@ -15,6 +15,7 @@ from graphopt.cli.startup import import_onnx_ir_without_sympy
 from graphopt.errors import GraphoptError, MismatchError
 
 DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+_MODULES = {"generate": "generate", **dict.fromkeys(("compile", "doctor", "tune"), "rocm_commands")}
 
 
 def run() -> None:
@@ -54,6 +55,6 @@ def main(argv: Sequence[str]) -> int:
 
 def _implementation(command: str) -> Callable[[Any], Any]:
     """Only its own module is imported, so that the optimizer does not wait for the compiler."""
-    module = "rocm_commands" if command in ("compile", "tune", "doctor") else "commands"
+    module = _MODULES.get(command, "commands")
     functions = vars(importlib.import_module(f"graphopt.cli.{module}"))
     return functions.get(command) or functions[f"{command}_"]

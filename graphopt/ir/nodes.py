@@ -19,6 +19,9 @@ TENSORFLOW_DOMAIN = "graphopt.tensorflow"
 
 TENSORFLOW_PRODUCER = "graphopt, from TensorFlow"
 
+SORTED_KEY = "graphopt.sorted"
+"""In a ScatterND's metadata: its indices never decrease, as TensorFlow requires of segment ids."""
+
 RANDOM_OPS = frozenset(
     {
         "Bernoulli",

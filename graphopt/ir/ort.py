@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 Session = Any
@@ -35,6 +38,17 @@ def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
     return ort.InferenceSession(
         source, options, providers=["CPUExecutionProvider"], enable_fallback=0
     )
+
+
+@cache
+def newest_opset() -> int:
+    """ONNX Runtime refuses the opsets that were not yet released when it was."""
+    for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
+        text = f'<ir_version: 8, opset_import: ["": {opset}]> g (float x) => (float x) {{ }}'
+        with suppress(Exception):
+            open_session(onnx.parser.parse_model(text).SerializeToString())
+            break
+    return opset
 
 
 def run_session(session: Session, feed: dict[str, Any], options: Any = None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -11,9 +12,10 @@ from graphopt.ir import weights
 from graphopt.ir.dims import Shape, minimum, plainly
 from graphopt.ir.facts import Facts
 from graphopt.ir.nodes import attr, describe, use_count
-from graphopt.ir.polynomial import Atom, Dim, product, symbols_of
+from graphopt.ir.polynomial import Atom, Dim, Expr, product, symbols_of
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices, unflatten, variables
 from graphopt.lowering.loop_ir import (
+    INT64,
     Codes,
     Const,
     Load,
@@ -24,9 +26,11 @@ from graphopt.lowering.loop_ir import (
     Window,
     all_hold,
     apply,
+    position,
     rewrite,
 )
 from graphopt.lowering.plan import Buffer, Guard
+from graphopt.lowering.routines import Part, Routine
 
 T = TypeVar("T")
 Element = Callable[[Index], Scalar]
@@ -60,6 +64,7 @@ class Context:
         self.tensors: list[Tensor] = []
         self.weights: dict[int, Buffer] = {}
         self.guards: list[Guard] = []
+        self.checks: list[Part] = []
 
     @property
     def shape(self) -> Shape:
@@ -99,11 +104,37 @@ class Context:
         self.tensors.append(Tensor(number, dtype, shape, describe(self.node), *fields, **more))
         return self.tensors[-1]
 
+    def result(self, dtype: ir.DataType, shape: Shape) -> Tensor:
+        """A tensor for a routine to store."""
+        return self._add(dtype, shape)
+
+    def routine(self, routine: Routine) -> list[Tensor]:
+        """Its results, which must be the last tensors that were made."""
+        self.tensors[-1] = replace(self.tensors[-1], routine=routine)
+        return [self.tensor(number) for part in routine.parts for number in part.results]
+
+    def tensor(self, number: int) -> Tensor:
+        own = number - len(self._earlier)
+        return self.tensors[own] if own >= 0 else self._earlier[number]
+
+    def check(
+        self,
+        noun: str,
+        count: Dim,
+        value: Callable[[Dim], Scalar],
+        is_bad: Callable[[Dim], Scalar],
+        limit: Dim,
+    ) -> None:
+        """Each run looks through `count` values, and reports the bad ones with their `limit`."""
+        at = Var("at", count)
+        operands = {"bad": is_bad(at.index), "value": value(at.index), "limit": position(limit)}
+        if count != 0:
+            self.checks.append(Part((at,), operands, label=f"{describe(self.node)}: {noun}"))
+
     def codes_of(self, element: Scalar | None) -> Codes | None:
         """If `element` is that of a dequantized tensor, or of a view of one."""
         while isinstance(element, Load) and not element.where:
-            own = element.tensor - len(self._earlier)
-            tensor = self.tensors[own] if own >= 0 else self._earlier[element.tensor]
+            tensor = self.tensor(element.tensor)
             place = dict(zip(tensor.axes, element.index))
             if tensor.codes is not None:
                 return Codes(tensor.codes.dtype, *(rewrite(x, place) for x in tensor.codes[1:]))
@@ -111,9 +142,9 @@ class Context:
             element = rewrite(tensor.body, place) if tensor.body and is_view else None
         return None
 
-    def pointwise(self, element: Element, shape: Shape | None = None) -> Tensor:
+    def pointwise(self, element: Element, shape: Shape | None = None, **more: Any) -> Tensor:
         axes = variables("i", self.shape if shape is None else shape)
-        return self.define(axes, element(indices(axes)))
+        return self.define(axes, element(indices(axes)), **more)
 
     def reduce(self, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
         """Combine `element` over `axes` of `shape`. They are kept, with size 1."""
@@ -129,6 +160,13 @@ class Context:
     def scalar(self, x: Tensor) -> Scalar:
         """The one element of `x`."""
         return self.reshape(x, ()).load(())
+
+    def exactly(self, x: Tensor, shape: Shape) -> Tensor:
+        if len(x.shape) != len(shape):
+            raise NoLowering(f"an operand has rank {len(x.shape)}, not {len(shape)}")
+        for size, wanted in zip(x.shape, shape):
+            self.require_equal(size, wanted, "an operand's size and the one that it needs")
+        return x
 
     def reshape(self, x: Tensor, shape: Shape | None = None) -> Tensor:
         target = self.shape if shape is None else shape
@@ -180,6 +218,12 @@ def window(kind: str, shape: Shape, term: Element) -> Scalar:
     tap = Var("tap", product(shape))
     body = term(unflatten(tap.index, shape))
     return body if tap.extent == 1 else Window(body.dtype, kind, tap, body)
+
+
+def search(count: Dim, is_reached: Callable[[Dim], Scalar]) -> Scalar:
+    """The first index below `count` from which on `is_reached` is true, or else `count`."""
+    tap = Var("probe", count)
+    return Window(INT64, "search", tap, is_reached(Expr.of(tap)))
 
 
 def padded(x: Tensor, index: Sequence[Dim], fill: Scalar | float, *also: Dim) -> Scalar:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -14,19 +15,21 @@ from graphopt.ir.infer import Analysis
 from graphopt.ir.infer.analysis import declared_shape
 from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
 from graphopt.ir.polynomial import Atom, atom_of, symbols_of
+from graphopt.lowering import bounds
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, known
 from graphopt.lowering.indexing import Index, flatten, variables
 from graphopt.lowering.loop_ir import BOOL, FLOAT8S, INT64, Const, Scalar, Tensor, position
 from graphopt.lowering.ops import LOWERINGS
 from graphopt.lowering.plan import Buffer, Control, Guard
+from graphopt.lowering.routines import Part
 from graphopt.passes.editing import is_weight
 
 KERNEL_TYPES = INTEGERS | FLOATS | {BOOL}
 _TAKE_FLOAT8 = frozenset(
     {"Cast", "DequantizeLinear", "Gather", "QuantizeLinear", "Transpose", *RESHAPES}
 )
-_TAKE_PACKED_WEIGHTS = frozenset({"DequantizeLinear"})
+_TAKE_PACKED_WEIGHTS = frozenset({"DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
 
 
 @dataclass
@@ -71,8 +74,11 @@ class LoweredGraph:
             self._bind_sizes(value)
             self._give(value, Buffer("input", *self.facts[value][:2], data=value.const_value))
         self.known_at_entry = frozenset(self._bound)
+        self._checks: dict[int, list[Part]] = defaultdict(list)
         for node in graph:
             self._add(node)
+        self.verdicts = [n for round_ in self._checks for n in self._add_checks(round_)]
+        """The tensors in which bounds checks report."""
         self.outputs = {value.name or "": self._tensor(value).id for value in graph.outputs}
         self.parameters = tuple(value.name or "" for value in graph.inputs)
         self.results = tuple(value.name or "" for value in graph.outputs)
@@ -112,12 +118,24 @@ class LoweredGraph:
             self.tensors[tensor.id], self.round_of[tensor.id] = tensor, round_
         self.guards += cx.guards
         self.given |= cx.weights
+        self._checks[round_] += cx.checks
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results
         ):
             self._by_value[value], self._ready[value] = tensor, round_
             # Inference leaves a size open where runtimes differ; the kernel has settled it.
             self.facts.table[value] = self.facts[value]._replace(shape=tensor.shape)
+
+    def _add_checks(self, round_: int) -> Iterator[int]:
+        """Several nodes that take the same indices for the same size are checked once."""
+        distinct = {(*x.axes, x.operands["bad"]): x for x in reversed(self._checks[round_])}
+        parts = list(distinct.values())[::-1]
+        for start in range(0, len(parts), bounds.MOST_PARTS):
+            tally, findings = bounds.checking(parts[start:][: bounds.MOST_PARTS], len(self.tensors))
+            self.given[tally.id] = Buffer("tally", tally.dtype, tally.shape)
+            for tensor in (tally, findings):
+                self.tensors[tensor.id], self.round_of[tensor.id] = tensor, round_
+                yield tensor.id
 
     def _require_kernel_type(self, value: ir.Value, op: str = "") -> None:
         dtype = known(self.facts.dtype(value), "an operand's type")

@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterator
 from graphopt.errors import quote
 from graphopt.ir.dims import plainly
 from graphopt.lowering.fusion.groups import Group
-from graphopt.lowering.loop_ir import BOOL, Apply, Const, Load, Loop, Position, Scalar, Window
+from graphopt.lowering.loop_ir import (
+    BOOL,
+    Apply,
+    Const,
+    Load,
+    Local,
+    Loop,
+    Position,
+    Scalar,
+    Window,
+)
 from graphopt.lowering.planner import Planner
 
 
@@ -55,6 +65,10 @@ def _statements(nest: Group, tensor_name: Callable[[int], str]) -> Iterator[str]
             names[scalar] = f"%{len(names)}"
             yield f"{names[scalar]}: {scalar.dtype.short_name()} = {text}"
 
+    for part in nest.parts:
+        for role, operand in part.operands.items():
+            yield from visit(operand)
+            yield f"{role} <- {names[operand]}"
     for store in nest.stores:
         for scalar in store.scalars:
             yield from visit(scalar)
@@ -74,4 +88,6 @@ def _spelled(scalar: Scalar, tensor_name: Callable[[int], str]) -> str:
             return f"{kind} over {list(over)} of {list(args)}"
         case Window(_, kind, tap, term):
             return f"{kind} in each lane over {tap} of {term}"
+        case Local(_, name):
+            return f"the routine's {name}"
     return "the score"

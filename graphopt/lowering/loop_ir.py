@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx_ir as ir
 
@@ -26,6 +26,9 @@ from graphopt.ir.polynomial import (
     symbols_of,
 )
 from graphopt.lowering.indexing import Index, Var, flatten
+
+if TYPE_CHECKING:
+    from graphopt.lowering.routines import Routine
 
 BOOL, FLOAT, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT64
 INT32, DOUBLE = ir.DataType.INT32, ir.DataType.DOUBLE
@@ -147,7 +150,10 @@ class Loop(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Window(Scalar):
-    """A "sum", "prod", "max" or "min" over `tap` that each lane works through by itself."""
+    """A "sum", "prod", "max" or "min" over `tap` that each lane works through by itself.
+
+    Or a "search" for the first tap from which on the term is true; if there is none, the extent.
+    """
 
     kind: str
     tap: Var
@@ -173,8 +179,15 @@ class Score(Scalar):
         return self.pair
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Local(Scalar):
+    """A value that a routine's own code computes."""
+
+    name: str
+
+
 class Indirect(Atom):
-    """An index read from data. Negative ones count from the back, and all are kept in range."""
+    """An index read from data. Negative ones count from the back, and one out of range is 0."""
 
     __slots__ = ("extent", "value")
 
@@ -205,6 +218,12 @@ class Codes(NamedTuple):
     scale: Scalar
 
 
+class Join(NamedTuple):
+    axis: int
+    first: int
+    second: int
+
+
 @dataclass(frozen=True)
 class Tensor:
     id: int
@@ -214,7 +233,7 @@ class Tensor:
     """The node that it comes from, for people to read."""
     axes: tuple[Var, ...] = ()
     body: Scalar | None = None
-    """The element at `axes`. None for a tensor that is given: an input, a weight, a fallback's."""
+    """The element at `axes`. None for a tensor that is given, or that a routine stores."""
     scatter: Scatter | None = None
     """Applied once `body` is stored."""
     reach: Dim = 0
@@ -225,6 +244,12 @@ class Tensor:
     """A dequantized tensor's, at `axes`."""
     factors: tuple[str, str] | None = None
     """A product's: the types of its operands in memory, as tuned tables name them."""
+    joins: Join | None = None
+    """The two tensors that it is the concatenation of."""
+    rows_of: float | None = None
+    """If it is rows that were looked up in a table: the bytes of an element there."""
+    routine: Routine | None = None
+    """Stores this tensor, and its other results, which come just before."""
 
     @cached_property
     def loop(self) -> Loop | None:
@@ -378,8 +403,10 @@ def _load(dtype: ir.DataType, tensor: int, index: Index, where: Sequence[Dim]) -
     return Load(dtype, tensor, index, tuple(needed))
 
 
-def rewrite_index(index: Sequence[Dim], bindings: Mapping[Var, Dim]) -> Index:
-    found = rewrite(Load(BOOL, -1, tuple(index)), bindings)
+def rewrite_index(
+    index: Sequence[Dim], bindings: Mapping[Var, Dim], parts: Mapping[Scalar, Scalar] | None = None
+) -> Index:
+    found = rewrite(Load(BOOL, -1, tuple(index)), bindings, parts=parts)
     assert isinstance(found, Load)
     return found.index
 

@@ -23,8 +23,9 @@ ALIGNMENT = 16
 SMALL_LIMIT = (1 << 31) - (1 << 20)
 """Below this, bytes and elements are counted in 32 bits, with room for a tile's overhang."""
 
-Storage = Literal["input", "weight", "arena", "own", "host"]
-"""An "own" buffer is allocated in each run; a "host" one is the result of a step on the host."""
+Storage = Literal["input", "weight", "arena", "own", "host", "tally"]
+"""An "own" buffer is allocated in each run, and a "host" one is the result of a step on the host.
+A "tally" is zero whenever a run begins."""
 
 
 class Guard(NamedTuple):
@@ -47,7 +48,11 @@ class Buffer:
     offset: Dim = 0
     """In the arena, in bytes."""
     layout: tuple[int, ...] | None = None
-    """The Transpose that takes a weight's `data` to `shape`."""
+    """The Transpose that takes the tensor, as the graph has it, to `shape`."""
+    shares: int | None = None
+    """An input, its past, in whose memory a state's present may be written."""
+    appends: bool = False
+    """Whether kernels write only what follows that past, which must be there first."""
 
     @property
     def size(self) -> Dim:
@@ -93,6 +98,8 @@ class Task:
     small: tuple[Dim, ...]
     gemm: Gemm | None = None
     """The product, if tuned tables can name it. The measure is then its M."""
+    checks: tuple[str, ...] = ()
+    """What each part of a bounds check looks at. It writes its findings, and then its tally."""
 
     @property
     def launches(self) -> list[Launch]:

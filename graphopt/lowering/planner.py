@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from graphopt import progress
 from graphopt.errors import UnsupportedError, listing
 from graphopt.ir.nodes import describe
 from graphopt.ir.polynomial import symbols_of
+from graphopt.ir.states import find_states
 from graphopt.lowering.arena import place_in_arena
 from graphopt.lowering.expansion import lower_with_expansion
 from graphopt.lowering.fusion import fuse
@@ -20,36 +21,40 @@ from graphopt.lowering.layout import choose_layouts
 from graphopt.lowering.nests import nest_of
 from graphopt.lowering.partitions import fallback_step
 from graphopt.lowering.plan import Body, Buffer, Control, Fallback, Plan, Step
+from graphopt.lowering.sharing import share_memory
 from graphopt.lowering.tasks import Fits, Job, KernelTable, TaskMaker
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 
 
-def planner_for(model: ir.Model, *, fallback: bool) -> Planner:
-    """Rewrites `model` for the lowering."""
+def planner_for(
+    model: ir.Model, *, fallback: bool, states: Mapping[str, str] | None = None
+) -> Planner:
+    """Rewrites `model` for the lowering. `states` has the present of each past."""
     graph = lower_with_expansion(model)
     if graph.refusals and not fallback:
         refused = [f"{describe(node)} ({reason})" for node, reason in graph.refusals.items()]
         raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(refused, 5)}")
-    return Planner(model, graph)
+    return Planner(model, graph, find_states(model) if states is None else states)
 
 
 class Planner:
     """Does what no GPU affects once, and then makes a plan for each GPU asked of it."""
 
-    def __init__(self, model: ir.Model, graph: LoweredGraph) -> None:
-        self.graph = graph
+    def __init__(self, model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> None:
+        self.graph, self._shared = graph, share_memory(graph, states)
         self._fallbacks = {
             round_: fallback_step(model, graph.facts, partition)
             for round_, partition in graph.partitions.items()
             if partition.outputs
         }
         self.bodies = {
-            node: [Planner(model, body) for body in node.bodies] for node in graph.host_nodes
+            node: [Planner(model, body, {}) for body in node.bodies] for node in graph.host_nodes
         }
         steps: list[Fallback | Control] = [*self._fallbacks.values()]
         steps += [node.step for node in graph.host_nodes]
         self._visible = {*graph.outputs.values(), *(n for step in steps for n in step.reads)}
+        self._visible.update(graph.verdicts)
         order = sorted(graph.tensors.values(), key=lambda tensor: graph.round_of[tensor.id])
         groups = fuse(order, self._visible, graph.round_of)
         weights = {n for n, buffer in graph.given.items() if buffer.storage == "weight"}
@@ -106,4 +111,7 @@ class Planner:
             # The arena is laid out before the first step, and reused after the last.
             planned = symbols_of(*shape) <= graph.known_at_entry and tensor.id not in self._visible
             buffers[tensor.id] = Buffer("arena" if planned else "own", tensor.dtype, shape)
+            if sharing := self._shared.get(tensor.id):
+                own = buffers[tensor.id]
+                own.layout, (own.shares, own.appends) = tensor.layout, sharing
         return buffers

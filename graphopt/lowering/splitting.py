@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphopt.ir.dims import Shape, ceildiv, maximum, minimum
 from graphopt.ir.polynomial import Dim
 from graphopt.lowering import scalars as s
-from graphopt.lowering.fusion.groups import Group, Store
+from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.indexing import Var, extents, indices
 from graphopt.lowering.loop_ir import (
     FLOAT,
@@ -28,6 +28,7 @@ from graphopt.lowering.loop_ir import (
     position,
     rewrite,
 )
+from graphopt.lowering.routines import Store
 from graphopt.lowering.tuning.candidates import Tiles
 
 Workspace = Callable[[ir.DataType, Shape], Tensor]

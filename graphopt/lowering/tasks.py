@@ -17,11 +17,13 @@ from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.loop_ir import FLOAT8S, Scalar, Tensor, loops_of
 from graphopt.lowering.nests import nest_of
 from graphopt.lowering.plan import SMALL_LIMIT, Launch, Schedule, Task
+from graphopt.lowering.routines import BAG, BOUNDS
 from graphopt.lowering.splitting import Stage, split_dot, split_reduction
 from graphopt.lowering.tuning.candidates import Tiles
 from graphopt.lowering.tuning.choice import Choice, choose, choose_lean, measure
 from graphopt.lowering.tuning.dispatch import convolves, dispatch, gemm_of
 from graphopt.lowering.tuning.profile import Profile, profile_of
+from graphopt.lowering.tuning.routines import lean_routine, routine_choices
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Row, Table
 from graphopt.rocm.toolchain import Kernel
@@ -46,13 +48,15 @@ class KernelTable:
         self._known: dict[str, Kernel] = {}
         self._verdicts: dict[str, bool] = {}
 
-    def get(self, pattern: str, code: Generated, tiles: Tiles, *, promises: bool) -> Kernel:
+    def get(
+        self, pattern: str, code: Generated, tiles: Tiles, *, promises: bool, wide: bool
+    ) -> Kernel:
         facts = code.body, code.parameters, tiles.waves, tiles.stages, promises
         name = pattern.format(hashlib.sha256(repr(facts).encode()).hexdigest()[:_NAME_DIGITS])
         if name not in self._known:
             source = f"def {name}({', '.join(code.parameters)}):\n{code.body}"
             self._known[name] = Kernel(
-                name, source, code.parameters, tiles.waves, tiles.stages, promises
+                name, source, code.parameters, tiles.waves, tiles.stages, promises, wide
             )
         return self._known[name]
 
@@ -72,6 +76,8 @@ class TaskMaker:
         job = job._replace(nest=_with_native_operands(job.nest, self._gpu))
         profile = profile_of(job.nest, self.tensors)
         general, gemm = self._general(job, profile), gemm_of(job.nest, profile)
+        if job.nest.kind == BOUNDS:  # It moves too little to need a variant.
+            return Task(general, (), 0, (), checks=tuple(x.label for x in job.nest.parts))
         limits = self._limits(job.nest, [general])
         if any(low(size) >= SMALL_LIMIT for size in limits):
             return Task(general, (), measure(profile), ())
@@ -84,7 +90,9 @@ class TaskMaker:
 
     def _general(self, job: Job, profile: Profile[Dim]) -> Launch:
         refused: frozenset[Tiles] = frozenset()
-        while tiles := choose_lean(profile, self._gpu, refused):
+        while tiles := (lean_routine if job.nest.parts else choose_lean)(
+            profile, self._gpu, refused
+        ):
             launch = self._launch(job, Stage(job.nest), tiles, general=True)
             if self._kernels.fits(launch.kernel) or len(refused) >= _MOST_ATTEMPTS:
                 break
@@ -96,7 +104,7 @@ class TaskMaker:
     ) -> tuple[Schedule, ...]:
         refused: frozenset[Tiles] = frozenset()
         for _ in range(_MOST_ATTEMPTS):
-            choices = choose(profile, self._gpu, refused)
+            choices = (routine_choices if job.nest.parts else choose)(profile, self._gpu, refused)
             choices = dispatch(profile, rows, choices, refused) if rows else choices
             if not choices:
                 break
@@ -142,14 +150,17 @@ class TaskMaker:
     def _launch(self, job: Job, stage: Stage, tiles: Tiles, *, general: bool = False) -> Launch:
         nest, profile = stage.nest, profile_of(stage.nest, self.tensors)
         streams = job.streams if tiles.split == 1 else ()
-        code = generate(nest, profile, tiles, self.tensors, streams, wide=general)
+        wide = general or nest.kind == BAG  # Tables often pass 2 GiB.
+        code = generate(nest, profile, tiles, self.tensors, streams, self._gpu, wide=wide)
         suffix = "_general" if general else "_finish" if stage.finishes else ""
         pattern = f"{_stem(job.nest)}_{{}}{suffix}"
-        kernel = self._kernels.get(pattern, code, tiles, promises=not general)
+        kernel = self._kernels.get(pattern, code, tiles, promises=not general, wide=wide)
         return Launch(kernel, code.programs, code.reads, code.writes, code.sizes, tiles, profile)
 
     def _limits(self, nest: Group, launches: list[Launch]) -> tuple[Dim, ...]:
         """What must stay small for indices to fit 32 bits."""
+        if nest.kind == BAG:
+            return ()
         counts: list[Dim] = [product(tensor.shape) for tensor in nest.fused]
         counts += [tensor.reach for tensor in nest.fused]
         for launch in launches:

@@ -12,21 +12,37 @@ import torch
 
 from graphopt.errors import GraphoptError
 from graphopt.rocm.table_files import load_table
-from graphopt.runtime.program import Program, make_program
+from graphopt.runtime.bounds import Bounds
+from graphopt.runtime.compiling import Settings, make_program
+from graphopt.runtime.program import Program
+
+INDICES = ("int32", "int64")
 
 
 def run(
-    make: Callable[..., ir.Model], feed: Mapping[str, torch.Tensor], **settings: Hashable
+    make: Callable[..., ir.Model],
+    feed: Mapping[str, torch.Tensor],
+    bounds: Bounds = "fatal",
+    /,
+    **sizes: Hashable,
 ) -> dict[str, torch.Tensor]:
+    """An input `past` is overwritten by the output `present`."""
     device = next(iter(feed.values())).device
-    return _program(make, device, **settings).run(feed)
+    program = _program(make, device, bounds, **sizes)
+    outputs = program._engine.run(program._signature.validate(feed), donate=True)
+    if "past" in feed and outputs["present"].data_ptr() != feed["past"].data_ptr():
+        feed["past"].copy_(outputs["present"])  # It was not contiguous, or not on the GPU.
+    return {name: value.to(device) for name, value in outputs.items()}
 
 
 @lru_cache(maxsize=256)
-def _program(make: Callable[..., ir.Model], device: torch.device, **settings: Any) -> Program:
+def _program(
+    make: Callable[..., ir.Model], device: torch.device, bounds: Bounds, **sizes: Any
+) -> Program:
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        tuned = partial(load_table, None)
-        return make_program(make(**settings), "triton", fallback=False, tuned=tuned)
+        return make_program(
+            make(**sizes), Settings("triton", False, partial(load_table, None), bounds)
+        )
 
 
 def type_name(name: str, dtype: object, allowed: Collection[str]) -> str:

@@ -29,6 +29,7 @@ FREE_BYTES = 4096
 _ONWARDS = 1 << 16
 _COMPOSITE_OPSETS = {
     "Attention": range(23, _ONWARDS),
+    "CausalConvWithState": range(27, _ONWARDS),
     "Gelu": range(20, _ONWARDS),
     "GroupNormalization": range(21, _ONWARDS),
     "HardSwish": range(14, _ONWARDS),

@@ -36,7 +36,9 @@ class Kernel:
     num_warps: int
     num_stages: int
     promises: bool
-    """Whether the compiler is told that every pointer is 16-byte aligned and under 2 GiB."""
+    """Whether the compiler is told that every pointer is 16-byte aligned."""
+    wide: bool = False
+    """Whether indices have 64 bits. If not, it is also promised that tensors are under 2 GiB."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
     from triton.compiler import ASTSource
     from triton.runtime import JITFunction
 
-    hints = [["tt.divisibility", 16], *([["tt.pointer_range", 32]] if gpu.backend == "hip" else [])]
+    hints = [["tt.divisibility", 16]]
+    hints += [["tt.pointer_range", 32]] * (gpu.backend == "hip" and not kernel.wide)
     promised = {
         (index,): hints
         for index, kind in enumerate(kernel.parameters.values())

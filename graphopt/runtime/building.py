@@ -30,9 +30,9 @@ from graphopt.rocm.toolchain import code_suffix, require_triton
 from graphopt.rocm.workshop import Workshop
 from graphopt.runtime.archive import write_archive
 from graphopt.runtime.bundle import FORMAT, MANIFEST, VERSION, WEIGHTS
+from graphopt.runtime.compiling import announce_fallbacks
 from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.plan_format import Data, PlanWriter
-from graphopt.runtime.program import announce_fallbacks
 from graphopt.version import __version__
 
 _OTHER_WEIGHTS = "weights.bin"
@@ -52,9 +52,10 @@ def build_bundle(
     require_triton()
     import triton
 
+    signature = signature_of(model)
     ports = [
         {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
-        for name, x in signature_of(model).ports.items()
+        for name, x in signature.ports.items()
     ]
     # A Loop has kernels and an LSTM has none. The ONNX Runtime backend fuses it as it loads.
     optimize_in_place(model, Options(skip=frozenset({"fuse_recurrence"})))
@@ -77,8 +78,8 @@ def build_bundle(
         if dump is not None:
             _write_listings(dump, contents.listings)
         members: dict[str, bytes | Path] = {**contents.members, **files}
-        manifest = {"format": FORMAT, **versions, "inputs": ports, "targets": targets}
-        text = json.dumps(manifest | {"members": list(members)}, indent=1)
+        manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
+        text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)
         write_archive(output, {MANIFEST: text.encode(), **members})
     return targets
 

@@ -70,7 +70,9 @@ class Bundle:
             _require_known_version(manifest)
             self._archive.verify(manifest["members"])
             self.triton = str(manifest["triton"])
-            self.signature = Signature(dict(map(_port, manifest["inputs"])))
+            self.signature = Signature(
+                dict(map(_port, manifest["inputs"])), dict(manifest["states"])
+            )
             self.targets = [
                 Target(folder, gpu_like(str(x["arch"]), int(x["compute_units"])))
                 for folder, x in manifest["targets"].items()

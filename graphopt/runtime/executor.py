@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -17,6 +18,7 @@ from graphopt.ir.polynomial import Atom
 from graphopt.lowering.graph import KERNEL_TYPES
 from graphopt.lowering.loop_ir import FLOAT8S
 from graphopt.lowering.plan import ALIGNMENT, Body, Buffer, Control, Fallback, Launch, Plan, Task
+from graphopt.runtime.bounds import Bounds, report_faults
 from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
 from graphopt.runtime.launcher import Launcher, Work
@@ -45,38 +47,56 @@ class _Recording:
 
 
 class Executor:
-    def __init__(self, plan: Plan, launcher: Launcher) -> None:
-        self.plan, self.launcher = plan, launcher
+    def __init__(self, plan: Plan, launcher: Launcher, bounds: Bounds = "fatal") -> None:
+        if bounds == "ignore":
+            steps = (x for x in plan.steps if not (isinstance(x, Task) and x.checks))
+            plan = replace(plan, steps=tuple(steps))
+        self.plan, self.launcher, self._bounds = plan, launcher, bounds
         self._inputs = plan.inputs
         self._stored = {
             number: self._upload(buffer, as_result(buffer.data))
             for number, buffer in plan.buffers.items()
             if buffer.data is not None
         }
+        for number in (n for n, buffer in plan.buffers.items() if buffer.storage == "tally"):
+            self._stored[number] = torch.zeros(1, dtype=torch.int64, device=launcher.device)
+        self._presents = {n: x for n, x in plan.buffers.items() if x.shares is not None}
         self._fallbacks = {id(step): FallbackRunner(step) for step in plan.fallbacks}
         controls = (step for step in plan.steps if isinstance(step, Control))
-        self._bodies = {id(x): Executor(x.plan, launcher) for s in controls for x in s.bodies}
+        self._bodies = {
+            id(x): Executor(x.plan, launcher, bounds) for s in controls for x in s.bodies
+        }
         self._last_read = {n: time for time, step in enumerate(plan.steps) for n in step.reads}
         self._arena = torch.empty(0, dtype=torch.uint8, device=launcher.device)
         self._recordings: dict[object, _Recording] = {}
 
-    def run(self, feed: Mapping[str, Any], watch: Watch | None = None) -> dict[str, Any]:
+    def run(
+        self, feed: Mapping[str, Any], *, donate: bool = False, watch: Watch | None = None
+    ) -> dict[str, Any]:
+        """With `donate`, a present is written over its past, and keeps its order in memory."""
         with self.launcher.in_turn():
-            return self._run(feed, {}, watch)
+            return self._run(feed, {}, watch, donate)
 
     def _run(
-        self, feed: Mapping[str, Any], outer: Mapping[Atom, int], watch: Watch | None
+        self,
+        feed: Mapping[str, Any],
+        outer: Mapping[Atom, int],
+        watch: Watch | None,
+        donate: bool = False,
     ) -> dict[str, Any]:
         values = dict(self._stored)
         values |= {
             n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed
         }
         if watch or self._fallbacks or self._bodies:
-            self._run_steps(values, self._begin(values, outer), watch)
-            return self._outputs(values)
+            self._place_presents(values, sizes := self._begin(values, outer), donate)
+            self._run_steps(values, sizes, watch)
+            return self._outputs(values, donate)
         shapes = (*outer.values(), *(getattr(values[n], "shape", None) for n in self._inputs))
-        if (recording := self._recordings.pop(shapes, None)) is None:
-            recording = _Recording(self._begin(values, outer))
+        earlier = self._recordings.pop(shapes, None)
+        recording = earlier or _Recording(self._begin(values, outer))
+        self._place_presents(values, recording.sizes, donate)
+        if earlier is None:
             self._run_steps(values, recording.sizes, None)
         elif recording.steps is None:
             self._record(recording, values)
@@ -88,7 +108,20 @@ class Executor:
         self._recordings[shapes] = recording
         if len(self._recordings) > _REMEMBERED_SHAPES:
             del self._recordings[next(iter(self._recordings))]
-        return self._outputs(values)
+        return self._outputs(values, donate)
+
+    def _place_presents(self, values: dict[int, Any], sizes: Sizes, donate: bool) -> None:
+        """A cache that has outgrown its memory moves to twice as much."""
+        for number, buffer in self._presents.items():
+            past, shape = values[buffer.shares or 0], list(map(sizes, buffer.shape or ()))
+            count, start = math.prod(shape), past.storage_offset()
+            if donate and past.untyped_storage().nbytes() >= (start + count) * past.itemsize:
+                memory = past.as_strided((count,), (1,))
+            else:
+                memory = past.new_empty(2 * count if donate else count)[:count]
+                if buffer.appends:
+                    memory[: past.numel()] = past.view(-1)
+            values[number] = memory.view(shape)
 
     def _begin(self, values: Mapping[int, Any], outer: Mapping[Atom, int]) -> Sizes:
         sizes = Sizes(self.plan.guards, outer)
@@ -126,6 +159,8 @@ class Executor:
         """Runs the plan too."""
         tasks, buffers, sizes = list(self.plan.tasks), self.plan.buffers, recording.sizes
         readers = Counter(number for task in tasks for number in task.reads)
+        for buffer in self._presents.values():
+            del readers[buffer.shares or 0]
         small = (n for n in self._inputs if readers[n] > 1 and values[n].nbytes <= _LARGEST_STAGED)
         recording.staged = {number: values[number].clone() for number in small}
         recording.fixed = {
@@ -156,12 +191,19 @@ class Executor:
             if number not in values:
                 values[number] = self._allocate(self.plan.buffers[number], sizes)
         for launch, work in self._bind(task, values, sizes):
-            watch(launch, sizes, work) if watch else work()
+            if watch is not None and not task.checks:
+                watch(launch, sizes, work)
+                continue
+            work()
+            if task.checks:
+                findings, tally = (values[number] for number in launch.writes)
+                report_faults(task.checks, findings, tally, self._bounds)
 
     def _bind(
         self, task: Task, values: Mapping[int, Any], sizes: Sizes
     ) -> list[tuple[Launch, Work]]:
-        aligned = all(values[number].data_ptr() % ALIGNMENT == 0 for number in task.reads)
+        touched = (*task.reads, *(n for n in task.writes if n in self._presents))
+        aligned = all(values[number].data_ptr() % ALIGNMENT == 0 for number in touched)
         bound: list[tuple[Launch, Work]] = []
         for launch in task.pick(sizes, aligned=aligned):
             programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
@@ -187,13 +229,16 @@ class Executor:
         value = to_torch(value, self.launcher.device)
         return (value if buffer.layout is None else value.permute(buffer.layout)).contiguous()
 
-    def _outputs(self, values: Mapping[int, Any]) -> dict[str, Any]:
+    def _outputs(self, values: Mapping[int, Any], donate: bool) -> dict[str, Any]:
         """Each output owns its memory, even one that repeats an input, a weight or another."""
         outputs, seen = {}, set()
         for name, number in self.plan.outputs.items():
             value = values[number]
             if number in seen or self.plan.buffers[number].storage in ("input", "weight"):
                 value = value.clone() if is_torch(value) else copy.deepcopy(value)
+            if layout := self.plan.buffers[number].layout:
+                value = value.permute([layout.index(axis) for axis in range(len(layout))])
+                value = value if donate else value.contiguous()
             outputs[name] = value
             seen.add(number)
         return outputs

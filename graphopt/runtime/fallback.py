@@ -24,7 +24,7 @@ class WholeModelRunner:
         self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
         self._session = _open(write_scratch(model, Path(self._folder.name)), "the model")
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feed: Mapping[str, Any], *, donate: bool = False) -> dict[str, Any]:
         return _run(self._session, {name: to_numpy(value) for name, value in feed.items()})
 
 

@@ -14,6 +14,7 @@ from graphopt.files import PathLike, atomic_write
 from graphopt.ir.dims import declarable
 from graphopt.ir.facts import declared_dtype
 from graphopt.ir.infer.analysis import declared_shape
+from graphopt.ir.states import find_states
 from graphopt.ir.weights import Array
 from graphopt.runtime.tensors import is_torch, to_numpy
 
@@ -24,7 +25,7 @@ class Port(NamedTuple):
     required: bool
 
 
-def signature_of(model: ir.Model) -> Signature:
+def signature_of(model: ir.Model, states: Mapping[str, str] | None = None) -> Signature:
     def port(value: ir.Value) -> Port:
         sizes = declared_shape(value)
         shape = (
@@ -32,12 +33,13 @@ def signature_of(model: ir.Model) -> Signature:
         )
         return Port(declared_dtype(value), shape, not value.is_initializer())
 
-    return Signature({value.name or "": port(value) for value in model.graph.inputs})
+    ports = {value.name or "": port(value) for value in model.graph.inputs}
+    return Signature(ports, find_states(model, states))
 
 
 class Signature:
-    def __init__(self, ports: dict[str, Port]) -> None:
-        self.ports = ports
+    def __init__(self, ports: dict[str, Port], states: dict[str, str]) -> None:
+        self.ports, self.states = ports, states
 
     def validate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The feed, with Python numbers and lists made arrays. Arrays are never converted."""

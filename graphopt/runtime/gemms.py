@@ -5,15 +5,12 @@ Both operands are contiguous along K, as a model's are once its weights are repa
 
 from __future__ import annotations
 
-import onnx
 import onnx_ir as ir
 
-from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.tables import FLOATS, Gemm
+from graphopt.runtime.graphs import TYPES, graph, port
 
 SCALE_BLOCK = 128
-_TYPES = {dtype.numpy().name: dtype for dtype in ir.DataType if dtype}
-_HEADER = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
 
 
 def weight_bits(gemm: Gemm) -> int | None:
@@ -34,13 +31,13 @@ def gemm_model(
     `output` is the result's type where x has 8 bits. `rows_a_scale` rows of w share each scale.
     """
     n, k, blocks = gemm.n, gemm.k, -(-gemm.k // block)
-    inputs, nodes = [f"{_spelled(gemm.dtype_a)}[M, {k}] x"], []
+    inputs, nodes = [port("x", gemm.dtype_a, "M", k)], []
     floating = gemm.dtype_a if gemm.dtype_a in FLOATS else "float32"
 
     def dequantized(name: str, rows: int | str) -> str:
         scale, how = f"{name}_scale", f"axis = 1, block_size = {block}"
         if gemm.form != "blockscale":
-            inputs.append(f"{_spelled(floating)}[{rows}] {scale}")
+            inputs.append(port(f"{scale}", floating, rows))
             how = "axis = 0"
         elif isinstance(rows, str) or rows_a_scale == 1:
             inputs.append(f"float[{rows}, {blocks}] {scale}")
@@ -54,12 +51,12 @@ def gemm_model(
     def product(left: str, name: str) -> str:
         if bits := weight_bits(gemm):
             inputs.append(f"uint8[{n}, {blocks}, {block * bits // 8}] {name}")
-            inputs.append(f"{_spelled(floating)}[{n}, {blocks}] {name}_scale")
+            inputs.append(port(f"{name}_scale", floating, n, blocks))
             inputs.extend([f"uint8[{n}, {-(-blocks * bits // 8)}] {name}_zero"] * zero_points)
             sizes = f"K = {k}, N = {n}, bits = {bits}, block_size = {block}"
             operands = f"{left}, {name}, {name}_scale" + f", {name}_zero" * zero_points
             return f"com.microsoft.MatMulNBits<{sizes}>({operands})"
-        inputs.append(f"{_spelled(gemm.dtype_b)}[{n}, {k}] {name}")
+        inputs.append(port(f"{name}", gemm.dtype_b, n, k))
         wide = name if gemm.dtype_b in FLOATS else dequantized(name, n)
         nodes.append(f"{name}_across = Transpose({wide})")
         return f"MatMul({left}, {name}_across)"
@@ -71,9 +68,8 @@ def gemm_model(
     else:
         nodes.append(f"total = {product(left, 'w')}")
     result = gemm.dtype_a if gemm.dtype_a in FLOATS else output
-    nodes.append(f"y = Cast<to = {int(_TYPES[result])}>(total)")
-    ports = f"({', '.join(inputs)}) => ({_spelled(result)}[M, {n}] y)"
-    return read_proto(onnx.parser.parse_model(f"{_HEADER} gemm {ports} {{ {' '.join(nodes)} }}"))
+    nodes.append(f"y = Cast<to = {int(TYPES[result])}>(total)")
+    return graph(inputs, [port("y", result, "M", n)], nodes)
 
 
 def _repeated_rows(name: str, rows: int, times: int, columns: int) -> str:
@@ -87,7 +83,3 @@ def _repeated_rows(name: str, rows: int, times: int, columns: int) -> str:
         lifted = Unsqueeze({name}, one)  repeated = Expand(lifted, spread)
         stacked = Reshape(repeated, joined)  {name}_rows = Slice(stacked, zero, end)
     """
-
-
-def _spelled(dtype: str) -> str:
-    return _TYPES[dtype].name.lower()

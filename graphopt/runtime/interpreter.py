@@ -28,6 +28,8 @@ from graphopt.runtime.launcher import Work
 _ONE_AT_A_TIME = threading.RLock()  # The interpreter patches Triton's globals while it runs.
 _BFLOAT16 = ir.DataType.BFLOAT16.numpy()
 _HELD_AS_BITS = {"bf16": _BFLOAT16, "fp8e4nv": OCP.numpy(), "fp8e4b8": FNUZ.numpy()}
+# Its checks for overflow report nothing outside debug mode, and double the time.
+_OPTIONS = {"sanitize_overflow": False, "allowed_dot_input_precisions": ("ieee", "bf16x6")}
 _Builder = interpreter.InterpreterBuilder
 
 
@@ -49,8 +51,7 @@ class Interpreter:
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), ExitStack() as stack:
             for change in (
                 patch.object(JITFunction, "__call__", _call_interpreted),
-                # Its checks for overflow report nothing outside debug mode, and double the time.
-                patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+                patch.object(builder, "options", replace(builder.options, **_OPTIONS)),
                 _checked("masked_load", reads, pointers_at=0, mask_at=1),
                 _checked("masked_store", writes, pointers_at=0, mask_at=2),
                 _checked("atomic_rmw", writes, pointers_at=1, mask_at=3),

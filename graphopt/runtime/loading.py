@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from graphopt.errors import UnsupportedError, listing, printable, quote
@@ -11,17 +10,16 @@ from graphopt.lowering.planner import planner_for
 from graphopt.rocm.driver import DriverError
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
 from graphopt.rocm.tables import Table
-from graphopt.rocm.toolchain import require_triton
 from graphopt.runtime.bundle import Bundle, Target
-from graphopt.runtime.gpu import GpuLauncher
-from graphopt.runtime.program import (
-    Program,
+from graphopt.runtime.compiling import (
+    Settings,
     choose_launcher,
     kernel_program,
     make_program,
     plan_for,
-    uses_kernels,
 )
+from graphopt.runtime.gpu import GpuLauncher
+from graphopt.runtime.program import Program
 
 if TYPE_CHECKING:
     from graphopt.lowering.plan import Plan
@@ -29,13 +27,9 @@ if TYPE_CHECKING:
 _log = logging.getLogger("graphopt")
 
 
-def open_program(
-    bundle: Bundle, backend: str, *, fallback: bool, tuned: Callable[[], Table]
-) -> Program:
-    """`tuned` is read only if the bundle's own code cannot be used."""
-    if not uses_kernels(backend):
-        return make_program(bundle.model(), backend, fallback=fallback)
-    require_triton()
+def open_program(bundle: Bundle, settings: Settings) -> Program:
+    if settings.states not in (None, bundle.signature.states) or not settings.uses_kernels:
+        return make_program(bundle.model(), settings)
     launcher = choose_launcher()
     if isinstance(launcher, GpuLauncher):
         plan = _launchable_plan(bundle, launcher)
@@ -43,12 +37,12 @@ def open_program(
         plan = _interpretable_plan(bundle)
     if isinstance(plan, str):
         _log.warning("the bundle's kernels are compiled again: %s", plan)
-        plan = plan_for(bundle.model(), launcher, fallback=fallback, tuned=tuned())
-    if not fallback and plan.fallbacks:
+        plan = plan_for(bundle.model(), launcher, settings)
+    if not settings.fallback and plan.fallbacks:
         refused = dict.fromkeys(pair for step in plan.fallbacks for pair in step.reasons)
         described = [f"{quote(op)} ({printable(reason)})" for op, reason in refused]
         raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(described)}")
-    return kernel_program(bundle.signature, plan, launcher)
+    return kernel_program(bundle.signature, plan, launcher, settings)
 
 
 def _nearest(bundle: Bundle, gpu: Gpu) -> Target:

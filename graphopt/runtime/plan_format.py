@@ -8,6 +8,7 @@ from typing import Any, get_args
 import onnx
 import onnx_ir as ir
 
+from graphopt.errors import printable
 from graphopt.ir import dims, weights
 from graphopt.ir.dims import Operation, Symbol
 from graphopt.ir.polynomial import Atom, Dim, product, total
@@ -62,6 +63,8 @@ class PlanWriter:
             "data": None if buffer.data is None else self._weight(buffer.data),
             "offset": _size(buffer.offset),
             "layout": buffer.layout,
+            "shares": buffer.shares,
+            "appends": buffer.appends,
         }
 
     def _step(self, step: Step) -> Data:
@@ -83,6 +86,7 @@ class PlanWriter:
                 for x in step.schedules
             ],
             "general": _launch(step.general),
+            "checks": step.checks,
         }
 
 
@@ -147,6 +151,8 @@ class PlanReader:
             data["data"] and self._weight(data["data"]),
             self._size(data["offset"]),
             data["layout"] and tuple(data["layout"]),
+            data["shares"],
+            bool(data["appends"]),
         )
 
     def _step(self, data: Data) -> Step:
@@ -164,8 +170,9 @@ class PlanReader:
         schedules = tuple(
             Schedule(x["limit"], tuple(map(self._launch, x["launches"]))) for x in data["schedules"]
         )
+        checks = tuple(printable(str(label)) for label in data["checks"])
         general, measure = self._launch(data["general"]), self._size(data["measure"])
-        return Task(general, schedules, measure, self._sizes(data["small"]))
+        return Task(general, schedules, measure, self._sizes(data["small"]), None, checks)
 
     def _launch(self, data: Data) -> Launch:
         kernel, sizes = self._kernels[data["kernel"]], self._sizes(data["sizes"])

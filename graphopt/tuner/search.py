@@ -135,7 +135,9 @@ def _measured(
 
     for candidate in batch:
         times.clear()
-        if operands.agree_with(Executor(candidate.plan, timer).run(operands.feed, watch)["y"]):
+        if operands.agree_with(
+            Executor(candidate.plan, timer).run(operands.feed, watch=watch)["y"]
+        ):
             yield candidate.tiles, sum(times)
         else:
             _log.warning("%s gives wrong results for %s", candidate.tiles, problem.gemm)

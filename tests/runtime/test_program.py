@@ -131,20 +131,6 @@ def test_torch_inputs_reach_the_kernel_without_a_copy(monkeypatch):
     assert [tensor.data_ptr() for tensor in seen] == [x.data_ptr(), x.data_ptr(), y.data_ptr()]
 
 
-def test_a_scatter_index_outside_its_tensor_is_clamped():
-    program = on_triton(
-        "(float[3] x, int64[2] i) => (y) { y = ScatterElements(x, i, w) }", w=np.float32([7, 8])
-    )
-    assert program.run({"x": np.zeros(3, np.float32), "i": np.int64([2**40, -9])})[
-        "y"
-    ].tolist() == [8, 0, 7]
-
-
-def test_an_index_outside_its_table_is_clamped():
-    program = on_triton("(int64[N] i) => (y) { y = Gather(w, i) }", w=np.float32([1, 2, 3]))
-    assert program.run({"i": np.int64([-1, 2**40, -(2**40)])})["y"].tolist() == [3, 3, 1]
-
-
 def test_the_interpreter_stops_an_access_out_of_bounds():
     source = "def spill(out):\n    tl.store(out + tl.arange(0, 8), 1.0)\n"
     memory = torch.zeros(8)

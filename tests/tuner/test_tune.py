@@ -12,9 +12,9 @@ from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
 from graphopt.rocm.table_files import add_rows, read_rows
 from graphopt.rocm.tables import Gemm, Row, Table
+from graphopt.runtime.compiling import Settings, make_program
 from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.interpreter import Interpreter
-from graphopt.runtime.program import make_program
 from graphopt.tuner import operands, search
 from tests.support import assert_same, make_feed, parse, run
 
@@ -60,7 +60,7 @@ def test_a_static_m_takes_its_padded_row():
     )
     assert task.pick(typical)[0].tiles == ROWS[1].tiles
     feed = make_feed(static, [1])
-    program = make_program(read_proto(static), "triton", fallback=False, tuned=lambda: Table(ROWS))
+    program = make_program(read_proto(static), Settings(tuned=lambda: Table(ROWS)))
     assert_same([program.run(feed)["y"]], run(static, feed))
 
 
@@ -173,6 +173,6 @@ def test_each_kind_of_product_has_a_graph_that_tables_know_by_its_name(kinds):
         task.gemm for task in planner_for(gemm_model(gemm), fallback=False).plan(DEFAULT_GPU).tasks
     ] == [gemm]
     given = operands.Operands(gemm, 5, torch.device("cpu"))
-    result = make_program(gemm_model(gemm), "triton", fallback=False).run(given.feed)["y"]
+    result = make_program(gemm_model(gemm), Settings(fallback=False)).run(given.feed)["y"]
     assert given.agree_with(result)
     assert not given.agree_with(result * np.float32(1.1))

@@ -198,13 +198,6 @@ def multi_head_attention(facts: Facts, node: ir.Node) -> Result:
     return Result(q.dtype, (*q.shape[:2], v[2]) if q.shape and v and packed else None)
 
 
-@infers("com.microsoft.MatMulNBits")
-def packed_matmul(facts: Facts, node: ir.Node) -> Result:
-    a, columns = facts[node.inputs[0]], attr(node, "N")
-    shape = (*a.shape[:-1], columns if isinstance(columns, int) else None) if a.shape else None
-    return Result(a.dtype, shape)
-
-
 @infers("Conv", "ConvInteger", "ConvTranspose")
 def conv(facts: Facts, node: ir.Node) -> Result:
     x, w = facts[node.inputs[0]], facts[node.inputs[1]]

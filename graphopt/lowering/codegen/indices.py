@@ -68,6 +68,12 @@ class IndexWriter(Source, ABC):
             self.line(f"{var.name}_in = {var.name} < {_unbracketed(self.index(var.extent))}")
             self.define((var, "in range"), Term(f"{var.name}_in", self.level, tile))
 
+    def bind_ragged(self, var: Var, tile: Tile, which: object, length: Term) -> None:
+        """Like `bind_tile`, for a variable that stops short of its extent."""
+        self.bind_tile(var, tile, which, inside=True)
+        self.line(f"{var.name}_in = {var.name} < {length}")
+        self.define((var, "in range"), Term(f"{var.name}_in", self.level, tile))
+
     @contextmanager
     def loop(self, var: Var, start: object, stop: object, how: str = "range") -> Iterator[Term]:
         name = self.fresh(var.name)
@@ -127,14 +133,14 @@ class IndexWriter(Source, ABC):
             return known
         if is_invariant(Expr.of(atom)):
             return self.size(Expr.of(atom))
-        term = self._clamped(atom) if isinstance(atom, Indirect) else self._operation(atom)
+        term = self._kept_inside(atom) if isinstance(atom, Indirect) else self._operation(atom)
         return self.define(atom, self.let("i", term))
 
-    def _clamped(self, atom: Indirect) -> Term:
+    def _kept_inside(self, atom: Indirect) -> Term:
         raw = self.value(cast(atom.value, INT64))
-        wrapped = f"tl.where({raw} < 0, {raw} + {self.index(atom.extent)}, {raw})"
-        last = self.index(atom.extent - 1)
-        return built(f"tl.minimum(tl.maximum({wrapped}, 0), {last}).to({self.index_type})", raw)
+        size = self.index(atom.extent)
+        at = self.let("i", built(f"tl.where({raw} < 0, {raw} + {size}, {raw})", raw))
+        return built(f"tl.where(({at} >= 0) & ({at} < {size}), {at}, 0).to({self.index_type})", at)
 
     def _operation(self, atom: Atom) -> Term:
         assert isinstance(atom, dims.Operation), atom

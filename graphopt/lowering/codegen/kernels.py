@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from graphopt.ir.polynomial import Dim, product
+from graphopt.lowering import routines
 from graphopt.lowering.access import stride
-from graphopt.lowering.codegen import elementwise, products, rows
+from graphopt.lowering.codegen import bags, elementwise, products, rows, stateful
 from graphopt.lowering.codegen.spelling import pointer_type
 from graphopt.lowering.codegen.writer import Writer
 from graphopt.lowering.fusion.groups import Group
@@ -16,6 +17,7 @@ from graphopt.lowering.indexing import Index, extents
 from graphopt.lowering.loop_ir import Tensor, loop_vars
 from graphopt.lowering.tuning.candidates import Tiles, is_resident
 from graphopt.lowering.tuning.profile import Profile
+from graphopt.rocm.gpus import Gpu
 
 _KINDS = {
     "attention": products.attention,
@@ -24,6 +26,10 @@ _KINDS = {
     "reduction": rows.reduction,
     "scan": rows.scan,
     "select": rows.select,
+    routines.BAG: bags.embedding_bag,
+    routines.BOUNDS: bags.bounds_check,
+    routines.CAUSAL: stateful.causal_conv,
+    routines.RECURRENCE: stateful.linear_attention,
 }
 
 
@@ -42,6 +48,7 @@ def generate(
     tiles: Tiles,
     tensors: Mapping[int, Tensor],
     streams: Collection[int],
+    gpu: Gpu,
     *,
     wide: bool,
 ) -> Generated:
@@ -49,7 +56,7 @@ def generate(
     once = nest.kind == "pointwise" or (
         nest.kind == "reduction" and (profile.traits.passes == 1 or is_resident(profile, tiles))
     )
-    w = Writer(tensors, _swept(nest, tensors).intersection(streams) if once else (), wide=wide)
+    w = Writer(tensors, _swept(nest, tensors).intersection(streams) if once else (), gpu, wide=wide)
     programs = _KINDS[nest.kind](w, nest, profile, tiles)
     pointers = (*w.reads.items(), *w.writes.items())
     parameters = {name: pointer_type(tensors[tensor].dtype) for tensor, name in pointers}

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from graphopt.ir.dims import ceildiv, modulo
 from graphopt.ir.polynomial import Dim, Expr
 from graphopt.lowering import scalars as s
-from graphopt.lowering.access import run_length
 from graphopt.lowering.codegen.indices import Tile
+from graphopt.lowering.codegen.runs import load_runs_once
 from graphopt.lowering.codegen.source import Term, built
 from graphopt.lowering.codegen.spelling import full
 from graphopt.lowering.codegen.writer import Writer
@@ -18,7 +16,6 @@ from graphopt.lowering.indexing import Var
 from graphopt.lowering.loop_ir import (
     ONES,
     Apply,
-    Load,
     Loop,
     Position,
     Scalar,
@@ -54,7 +51,7 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
         tail = [] if modulo(length, depth) == 0 else [length - 1 - k]
         element = rewrite(loop.args[side], {loop.over[side]: k}, where=tail)
         for load in reversed(loads_of(element)) if isinstance(element, Apply) else ():
-            _load_runs_once(w, load, lanes[side], side, tail)
+            load_runs_once(w, load, lanes[side], ends=tail)
         term = w.narrowed(s.select(all_hold(tail), element, 0))
         if number_type := _FLOAT8_TYPES.get(element.dtype):
             term = built(f"{term}.to({number_type}, bitcast=True)", term)
@@ -88,28 +85,6 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
     for store in nest.stores:
         w.store(store, [m, n])
     return programs
-
-
-def _load_runs_once(w: Writer, load: Load, lane: Var, side: int, tail: list[Dim]) -> None:
-    """Packed codes and their scales repeat along k. Doing so in registers keeps loads wide."""
-    depth, own = lane.extent, tuple(x for x in load.where if x not in tail)
-    assert isinstance(depth, int)
-    if lane not in load.free or w.find(load):
-        return
-    if (run := run_length(replace(load, where=own), lane, depth)) == 1:
-        return
-    runs = Var(f"{lane.name}_by_{run}", depth // run)
-    if runs.extent != 1 and not w.find(runs):
-        with w.outside(0):
-            w.bind_tile(runs, (depth // run, 1) if side else (1, depth // run))
-    term = w.value(rewrite(load, {lane: runs.index * run}))
-    if term.shape and term.shape[1 - side] > 1:
-        down, across = term.shape
-        spread = [down, run, across] if side else [down, across, run]
-        tile = (depth, across) if side else (down, depth)
-        text = f"tl.broadcast_to(tl.expand_dims({term}, {2 - side}), {spread})"
-        term = w.let("v", Term(f"tl.reshape({text}, {list(tile)})", term.level, tile))
-    w.define(load, term)
 
 
 def attention(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:

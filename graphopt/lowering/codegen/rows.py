@@ -32,7 +32,7 @@ def reduction(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Di
 
     def at_once(loop: Loop) -> Term:
         var, count = (piece, tiles.split) if piece in loop.over else (column, tiles.columns)
-        return _reduce_resident(w, loop, var, (tiles.rows, count))
+        return reduce_resident(w, loop, var, (tiles.rows, count))
 
     w.on_loop = at_once
     if is_resident(profile, tiles):
@@ -142,7 +142,7 @@ def _welford_step(w: Writer, loop: Loop, name: str, column: Var, tile: Tile, tri
     w.line(f"{name} += {name}_gap * (1.0 - {name}_share) * {name}_gap")
 
 
-def _reduce_resident(w: Writer, loop: Loop, var: Var, tile: Tile) -> Term:
+def reduce_resident(w: Writer, loop: Loop, var: Var, tile: Tile) -> Term:
     if loop.kind == "deviation":
         total = replace(loop, kind="sum")
         gap = s.sub(loop.args[0], s.div(total, position(maximum(var.extent, 1), loop.dtype)))

@@ -16,7 +16,6 @@ from graphopt.lowering.codegen.spelling import (
     register_type,
     storage_type,
 )
-from graphopt.lowering.fusion.groups import Store
 from graphopt.lowering.indexing import Var
 from graphopt.lowering.loop_ir import (
     BOOL,
@@ -31,6 +30,8 @@ from graphopt.lowering.loop_ir import (
     Window,
     is_invariant,
 )
+from graphopt.lowering.routines import Store
+from graphopt.rocm.gpus import Gpu
 
 _MOST_UNROLLED = 9
 _INFIX = {
@@ -52,11 +53,11 @@ _INFIX = {
 
 class Writer(IndexWriter):
     def __init__(
-        self, tensors: Mapping[int, Tensor], streamed: Collection[int], *, wide: bool
+        self, tensors: Mapping[int, Tensor], streamed: Collection[int], gpu: Gpu, *, wide: bool
     ) -> None:
         """The `streamed` tensors bypass the caches."""
         super().__init__(wide=wide)
-        self._tensors, self._streamed = tensors, streamed
+        self._tensors, self._streamed, self.gpu = tensors, streamed, gpu
         self.reads: dict[int, str] = {}
         self.writes: dict[int, str] = {}
         self.on_loop: Callable[[Loop], Term] | None = None
@@ -83,6 +84,11 @@ class Writer(IndexWriter):
             other = other or str(self.value(Const(scalar.dtype, fill)))
             term = built(f"tl.where({mask}, {term}, {other})", mask, term)
         return term
+
+    def zeroed(self, scalar: Scalar, *variables: Var) -> Term:
+        """`scalar`, or 0 where one of `variables` is out of range."""
+        term, mask = self.value(scalar), self.conjunction(self.in_range(*variables))
+        return built(f"tl.where({mask}, {term}, 0)", mask, term) if mask else term
 
     def whole(self, stem: str, term: Term, tile: Tile) -> Term:
         if term.shape != tile:
@@ -132,6 +138,8 @@ class Writer(IndexWriter):
                 return built(f"tl.cast({place}, {kind})", place)
             case Apply():
                 return self._apply(scalar)
+            case Window(_, "search"):
+                return self._search(scalar)
             case Window():
                 return self._window(scalar)
         assert isinstance(scalar, Loop) and self.on_loop is not None
@@ -177,6 +185,19 @@ class Writer(IndexWriter):
             start = full(term.shape, neutral(window.kind, window.dtype), window.dtype)
             self.line_before_block(f"{total} = {start}")
         return Term(total, level, term.shape)
+
+    def _search(self, search: Window) -> Term:
+        """By halving. Every lane takes as many steps, so only `found` differs between them."""
+        around = built("", *(term for var in sorted(search.free) if (term := self.find(var))))
+        found, left = self.fresh("found"), self.fresh("left")
+        with self.outside(around.level):
+            self.line(f"{found} = tl.zeros({list(around.shape)}, tl.int64)")
+            self.line(f"{left} = tl.full([], 1, tl.int64) + {self.index(search.tap.extent)}")
+            with self.block(f"while {left} > 1"):
+                self.bind(search.tap, f"{found} + {left} // 2 - 1", around.shape)
+                self.line(f"{found} += tl.where({self.value(search.term)}, 0, {left} // 2)")
+                self.line(f"{left} -= {left} // 2")
+        return Term(found, around.level, around.shape)
 
     def _load(self, load: Load) -> Term:
         """As it lies in memory, and zero where it is masked."""

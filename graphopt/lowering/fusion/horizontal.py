@@ -12,10 +12,11 @@ from dataclasses import replace
 
 from graphopt.ir.polynomial import Dim
 from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import Group, Store
+from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.fusion.profit import REPEATED_WINDOW, has_window, is_long
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices
 from graphopt.lowering.loop_ir import Scalar, is_product, loads_of, loop_vars, loops_of
+from graphopt.lowering.routines import Store
 
 _REACH = 16
 """How many kernels back a partner is sought. Further ones would keep tensors alive for long."""
@@ -67,6 +68,8 @@ def _merge_last(groups: list[Group], round_of: Mapping[int, int]) -> bool:
 
 def _merged(early: Group, late: Group) -> Group | str:
     """One group that does the work of both, or the reason why there is none."""
+    if early.parts or late.parts:
+        return "one of them has loops of its own"
     if any(store.scatter for store in (*early.stores, *late.stores)):
         return "a scatter writes where it likes"
     aligned = _through_tensor(early, late) or _side_by_side(early, late)
@@ -104,7 +107,7 @@ def _through_tensor(early: Group, late: Group) -> _Aligned | None:
         order = storage_order(own, shapes[tensor], guest.outer)
         return None if order is None else spread_over(order, flatten(other, shapes[tensor]))
 
-    for store in early.stores:
+    for store in (store for store in early.stores if not store.appends):
         for load in (x for x in late.loads if x.tensor == store.tensor and not x.where):
             if late.kind == "pointwise":
                 found = bindings(store.tensor, late, load.index, store.index)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphopt.ir.polynomial import product
 from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import Group, Store
+from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.fusion.profit import REPEATED_WINDOW, Profit, has_window, is_long
 from graphopt.lowering.indexing import Var, extents, flatten, indices
 from graphopt.lowering.loop_ir import (
@@ -28,6 +28,7 @@ from graphopt.lowering.loop_ir import (
     rewrite,
     walk,
 )
+from graphopt.lowering.routines import BOUNDS, Routine, Store
 
 _MOST_FUSED = 64
 
@@ -47,6 +48,22 @@ class _Root:
     template: Tensor | None = None
     order: tuple[Var, ...] = ()
     """Its own axes, in the order in which they run through the template's result."""
+    routine: Routine | None = None
+
+    @property
+    def scalars(self) -> list[Scalar]:
+        if self.routine is None:
+            return self.store.scalars
+        return Group("", (), (), self.routine.stores, (), (), self.routine.parts).scalars
+
+    @property
+    def room(self) -> int:
+        return _MOST_FUSED * (len(self.routine.parts) if self.routine else 1)
+
+    @property
+    def is_tiled(self) -> bool:
+        kind = self.routine.kind if self.routine else "pointwise"
+        return self.template is not None or kind != "pointwise"
 
 
 class _Site(NamedTuple):
@@ -69,11 +86,15 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
             sites[load.tensor][_Site(root, load, by_tile, by_tap or load in tapped)] = None
 
     for tensor in reversed(order):
+        results = [x.tensor for x in tensor.routine.stores] if tensor.routine else [tensor.id]
+        is_needed = any(number in sites or number in stored for number in results)
         readers = list(sites.pop(tensor.id, ()))
-        if tensor.body is None or not (readers or tensor.id in stored):
+        if not is_needed or not (tensor.body or tensor.routine):
             continue
-        if tensor.id in stored:
-            reason: str | None = "it is an output, or a step on the host reads it"
+        if tensor.routine:
+            reason: str | None = "a routine makes it"
+        elif tensor.id in stored:
+            reason = "it is an output, or a step on the host reads it"
         else:
             reason = _why_illegal(tensor, readers) or _why_unprofitable(tensor, readers, profit)
         if reason is None:
@@ -83,13 +104,16 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
             continue
         for root in _begin(tensor, reason):
             roots.append(root)
-            for scalar in root.store.scalars:
-                note_loads(root, scalar, root.template is not None, False)
+            for scalar in root.scalars:
+                note_loads(root, scalar, root.is_tiled, False)
     return [_group(root) for root in reversed(roots)]
 
 
 def _begin(tensor: Tensor, reason: str) -> list[_Root]:
     """The kernels that store `tensor`, the last one first."""
+    if routine := tensor.routine:
+        axes = _running(routine.parts[0].axes)
+        return [_Root(tensor, routine.stores[0], axes, reason, routine=routine)]
     assert tensor.body is not None
     store = Store(tensor.id, indices(tensor.axes), tensor.body)
     root = _Root(tensor, store, _running(tensor.axes), reason)
@@ -111,7 +135,7 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     assert tensor.body is not None
     if tensor.scatter is not None:
         return "it is updated in place"
-    if any(len(site.root.inlined) >= _MOST_FUSED for site in readers):
+    if any(len(site.root.inlined) >= site.root.room for site in readers):
         return "the kernel that reads it is full"
     if has_window(tensor.body) and any(site.by_tap or site.by_tile for site in readers):
         return "its window would lie inside another loop"
@@ -120,6 +144,9 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     (root, load, by_tile, by_tap), *others = readers
     if others:
         return "it is read in more than one way"
+    if root.routine is not None:
+        fits = not (by_tap or load.where) and _is_along_row(tensor, load, root.routine)
+        return None if fits else "its reader has loops of its own"
     if by_tile or root.template is not None:
         return "its reader already has a template's loops"
     if by_tap or root.store.scatter:
@@ -135,8 +162,23 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     return None if once else "it is not read once through"
 
 
+def _is_along_row(tensor: Tensor, load: Load, routine: Routine) -> bool:
+    """Whether it is a reduction that can run over the routine's row, as a norm of its keys does."""
+    if routine.row is None or tensor.is_template or not isinstance(tensor.body, Loop):
+        return False
+    axes = routine.parts[0].axes
+    is_outside = load.free <= set(axes[: axes.index(routine.row)])
+    return is_outside and product(extents(tensor.body.over)) == routine.row.extent
+
+
 def _why_unprofitable(tensor: Tensor, readers: list[_Site], profit: Profit) -> str | None:
+    # A check that computes an index again costs next to nothing.
+    readers = [x for x in readers if not (x.root.routine and x.root.routine.kind == BOUNDS)]
+    if not readers:
+        return None
     root, load, _, _ = readers[0]
+    if root.routine and root.routine.absorbs and all(site.root is root for site in readers):
+        return None
     fills_rows = root.inner and set(root.inner) <= set(root.axes)
     if fills_rows and is_long(root.inner) and tensor.body and has_window(tensor.body):
         return REPEATED_WINDOW
@@ -160,7 +202,9 @@ def _inline(tensor: Tensor, site: _Site) -> Scalar:
         root.order = storage_order(load.index, tensor.shape, root.axes) or ()
     else:
         bindings = dict(zip(tensor.axes, load.index))
-        if isinstance(body, Loop):
+        if isinstance(body, Loop) and root.routine and root.routine.row:
+            bindings |= spread_over(body.over, root.routine.row.index)
+        elif isinstance(body, Loop):
             root.inner = _inner_loops(body, load, root) or ()
             bindings |= spread_over(body.over, flatten(indices(root.inner), extents(root.inner)))
         body = rewrite(body, bindings, where=load.where)
@@ -181,11 +225,14 @@ def _inner_loops(reduction: Loop, load: Load, root: _Root) -> tuple[Var, ...] | 
 
 def _group(root: _Root) -> Group:
     store, template = root.store.replacing(root.inlined), root.template
-    if store.scatter:
-        picks = rewrite(Load(store.value.dtype, -1, store.index), {}, parts=root.inlined)
-        store = replace(store, index=tuple(picks.dims))
     fused = (*reversed(root.fused), root.tensor)
     notes = (f"t{root.tensor.id} is stored because {root.reason}",)
+    if routine := root.routine:
+        stores = tuple(x.replacing(root.inlined) for x in routine.stores)
+        if routine.kind == "pointwise":
+            return Group(routine.kind, root.axes, (), stores, fused, notes)
+        parts = tuple(part.replacing(root.inlined) for part in routine.parts)
+        return Group(routine.kind, parts[0].axes, (), stores, fused, (), parts)
     if template is None or template.loop is None:
         outer = tuple(var for var in root.axes if var not in root.inner)
         kind = "reduction" if root.inner else "pointwise"

@@ -3,6 +3,7 @@
 from graphopt.lowering.context import LOWERINGS
 from graphopt.lowering.ops import (  # noqa: F401  (Importing a family registers it.)
     attention,
+    bags,
     convolutions,
     elementwise,
     lookups,
@@ -14,6 +15,7 @@ from graphopt.lowering.ops import (  # noqa: F401  (Importing a family registers
     reductions,
     resize,
     sequential,
+    stateful,
 )
 
 __all__ = ["LOWERINGS"]

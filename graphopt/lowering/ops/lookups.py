@@ -1,14 +1,27 @@
-"""Operators that take their indices from data. No index can reach outside its tensor."""
+"""Operators that take their indices from data. A bad one is reported, and does no harm."""
 
 from __future__ import annotations
 
-from graphopt.ir.dims import Shape, minimum, select
+from collections.abc import Callable
+
+from graphopt.ir.dims import Shape, at_most, floordiv, minimum, select
 from graphopt.ir.forms import normalize_axis
+from graphopt.ir.nodes import SORTED_KEY
 from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, lowers
 from graphopt.lowering.indexing import Index, Var, extents, indices, replaced, variables
-from graphopt.lowering.loop_ir import INT64, Scalar, Scatter, Tensor, indirect, position
+from graphopt.lowering.loop_ir import (
+    FLOAT,
+    HALVES,
+    INT64,
+    Scalar,
+    Scatter,
+    Tensor,
+    indirect,
+    position,
+)
+from graphopt.lowering.ops.bags import sorted_segments
 
 
 @lowers("Gather")
@@ -16,12 +29,38 @@ def gather(cx: Context, x: Tensor, picks: Tensor) -> Tensor:
     axis = normalize_axis(cx.attr("axis", 0), len(x.shape))
     end = axis + len(picks.shape)
     _require_table(cx, x.shape[axis], cx.shape)
+    _check(cx, picks, x.shape[axis : axis + 1])
 
     def element(index: Index) -> Scalar:
         row = indirect(picks.load(index[axis:end]), x.shape[axis])
         return x.load((*index[:axis], row, *index[end:]))
 
-    return cx.pointwise(element)
+    is_lookup = axis == 0 < len(picks.shape) and len(x.shape) > 1
+    size = (x.codes.dtype if x.codes else x.dtype).bitwidth / 8
+    return cx.pointwise(element, rows_of=size if is_lookup else None)
+
+
+def _check(cx: Context, picks: Tensor, sizes: Shape) -> None:
+    """The indices are for each of `sizes` in turn. Those that are known now need no kernel."""
+    given = cx.facts.array(cx.node.inputs[1])
+    known = cx.facts.dims(cx.node.inputs[1]) if given is None else None
+    flat = cx.reshape(picks, (product(picks.shape),))
+    for turn, size in enumerate(sizes):
+        if given is not None and given.size:
+            own = given.reshape(-1)[turn :: len(sizes)]
+            extremes: Shape | None = int(own.min()), int(own.max())
+        else:
+            extremes = known and known[turn :: len(sizes)]
+        if extremes and all(at_most(-size, x) and at_most(x + 1, size) for x in extremes):
+            continue
+
+        def pick(at: Dim, turn: int = turn) -> Scalar:
+            return s.cast(flat.load((at * len(sizes) + turn,)), INT64)
+
+        def is_bad(at: Dim, size: Dim = size, pick: Callable[[Dim], Scalar] = pick) -> Scalar:
+            return s.or_(s.lt(pick(at), position(-size)), s.le(position(size), pick(at)))
+
+        cx.check("index", floordiv(flat.shape[0], len(sizes)), pick, is_bad, size)
 
 
 @lowers("GatherElements")
@@ -43,6 +82,10 @@ def scatter_elements(cx: Context, x: Tensor, picks: Tensor, updates: Tensor) -> 
 
 @lowers("ScatterND")
 def scatter_nd(cx: Context, x: Tensor, picks: Tensor, updates: Tensor) -> Tensor:
+    is_sum = cx.attr("reduction") == "add" and x.dtype in (FLOAT, *HALVES)
+    if is_sum and SORTED_KEY in cx.node.metadata_props and picks.shape[1:] == (1,) and x.shape:
+        _check(cx, picks, x.shape[:1])
+        return sorted_segments(cx, x, picks, updates)
     axes = variables("j", picks.shape[:-1] + x.shape[_depth(x, picks, 0) :])
     return _scatter(cx, x, axes, _picked_slice(cx, x, picks, indices(axes), extents(axes)), updates)
 
@@ -61,6 +104,7 @@ def _picked_element(cx: Context, x: Tensor, picks: Tensor, index: Index) -> Inde
     if len(picks.shape) != len(x.shape):
         raise NoLowering("the data and the indices differ in rank")
     _require_table(cx, x.shape[axis], picks.shape)
+    _check(cx, picks, x.shape[axis : axis + 1])
     for size, most in zip(replaced(picks.shape, axis, 0), x.shape):
         cx.require(select(most - size, 0, 1), f"size {size} of the indices must not exceed {most}")
     return replaced(index, axis, indirect(picks.load(index), x.shape[axis]))
@@ -70,6 +114,7 @@ def _picked_slice(cx: Context, x: Tensor, picks: Tensor, index: Index, shape: Sh
     batch, leading = cx.attr("batch_dims", 0), len(picks.shape) - 1
     tables = x.shape[batch : batch + _depth(x, picks, batch)]
     _require_table(cx, product(tables), shape)
+    _check(cx, picks, tables)
     for size, other in zip(x.shape[:batch], picks.shape):
         cx.require_equal(size, other, "the batch sizes")
     chosen = [indirect(picks.load((*index[:leading], n)), t) for n, t in enumerate(tables)]

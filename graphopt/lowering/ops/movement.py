@@ -14,7 +14,7 @@ from graphopt.ir.polynomial import Dim, product, total
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, known, lowers, padded
 from graphopt.lowering.indexing import Index, replaced
-from graphopt.lowering.loop_ir import BOOL, Const, Scalar, Tensor, all_hold, position
+from graphopt.lowering.loop_ir import BOOL, Const, Join, Scalar, Tensor, all_hold, position
 
 _MOST_OPERANDS = 32
 _LONGEST_STEP = 1 << 24
@@ -108,7 +108,8 @@ def concatenate(cx: Context, parts: Sequence[Tensor], axis: int, like: Shape) ->
             result = value if result is None else s.select(position(inside, BOOL), value, result)
         return known(result, "an operand")
 
-    return cx.pointwise(element, shape)
+    joins = Join(axis, parts[0].id, parts[1].id) if len(parts) == 2 else None
+    return cx.pointwise(element, shape, joins=joins)
 
 
 @lowers("Pad")

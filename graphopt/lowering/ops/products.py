@@ -13,6 +13,7 @@ from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, Element, NoLowering, lowers
 from graphopt.lowering.indexing import Index
 from graphopt.lowering.loop_ir import Scalar, Tensor
+from graphopt.lowering.ops.bags import dense_bags
 from graphopt.lowering.ops.contraction import Factor, contract
 
 
@@ -28,6 +29,13 @@ def matmul(
     # Where one matrix serves every batch, the batch is just more rows.
     shared = len(batch) if product(b.shape[:-2]) != 1 else 0
     left, right = cx.broadcast(a, (*batch, rows, depth)), cx.broadcast(b, (*batch, depth, columns))
+    if rows == 1 and b.shape[:-2] == batch and cx.shape[-1:] == (columns,):  # A weighted sum, perhaps of a table's rows.
+
+        def weighted(index: Index) -> Scalar:
+            return s.mul(left((*index[:-2], 0, index[-2])), right(index))
+
+        if bags := dense_bags(cx, b, weighted, len(batch), mean=False):
+            return bags
     by_row = a_zero and per_row(cx, a_zero, (*batch, rows, 1))
     by_column = b_zero and cx.broadcast(b_zero, (*batch, 1, columns))
     rest = (0,) * (len(batch) - shared)

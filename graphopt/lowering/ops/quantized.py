@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape, ceildiv, floordiv
+from graphopt.ir.dims import Shape, ceildiv, floordiv, select
 from graphopt.ir.forms import normalize_axis
+from graphopt.ir.nodes import op_of
 from graphopt.ir.polynomial import product
 from graphopt.lowering import float8
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, Element, NoLowering, known, lowers
 from graphopt.lowering.indexing import Index, indices, replaced, variables
-from graphopt.lowering.loop_ir import FLOAT, FLOAT8S, INT32, Codes, Const, Scalar, Tensor, limits
+from graphopt.lowering.loop_ir import (
+    FLOAT,
+    FLOAT8S,
+    INT32,
+    INT64,
+    Codes,
+    Const,
+    Scalar,
+    Tensor,
+    indirect,
+    limits,
+    position,
+)
 from graphopt.lowering.ops.convolutions import convolve, per_channel
 from graphopt.lowering.ops.products import matmul, per_row
 from graphopt.lowering.ops.reductions import over
@@ -90,6 +103,8 @@ def dequantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
 
 def _summed_axis(cx: Context, x: Tensor, scale: Tensor) -> int:
     """The axis that a product will probably sum: blocks run along it, and channels across it."""
+    if any(op_of(reader) == "Gather" for reader in cx.node.outputs[0].consumers()):
+        return len(x.shape) - 1
     if product(scale.shape) == 1:
         return 0
     axis = normalize_axis(cx.attr("axis", 1), len(x.shape))
@@ -138,6 +153,48 @@ def packed_matmul(
         return total
     biases = cx.broadcast(bias)
     return cx.pointwise(lambda index: s.add(total.load(index), biases(index)))
+
+
+@lowers("com.microsoft.GatherBlockQuantized")
+def packed_gather(
+    cx: Context, table: Tensor, picks: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> Tensor:
+    """Unlike Gather, it gives zeros for an index that is out of range."""
+    is_bytes, last, block = (
+        table.dtype == ir.DataType.UINT8,
+        len(table.shape) - 1,
+        cx.attr("block_size", 128),
+    )
+    bits = cx.attr("bits", 4) if is_bytes else table.dtype.bitwidth
+    if last < 0 or block < 1 or bits not in (2, 4, 8):
+        raise NoLowering("its blocks do not fill whole bytes")
+    axis, blocked = (
+        normalize_axis(cx.attr(*x), last + 1) for x in (("gather_axis", 0), ("quantize_axis", 1))
+    )
+    shape = (*table.shape[:-1], table.shape[-1] * (8 // bits if is_bytes else 1))
+    few = replaced(shape, blocked, ceildiv(shape[blocked], block))
+    scales, codes = cx.exactly(scale, few).load, unpacked(table, bits)
+    zeros: Element | None = None
+    if is_bytes and zero is not None:
+        zeros = unpacked(cx.exactly(zero, (*few[:-1], ceildiv(few[-1] * bits, 8))), bits)
+    elif not is_bytes:
+        data, _, _, *points = map(cx.facts.tensor, cx.node.inputs)
+        codes = packed_weight(cx, known(data, "a narrow tensor"), last)
+        if zero is not None:
+            zeros = cx.exactly(widened_weight(cx, known(points[0], "a narrow tensor")), few).load
+    rows, end = shape[axis], axis + len(picks.shape)
+    cx.require(select(rows - 1, 0, product(cx.shape)), "an empty axis cannot be indexed")
+
+    def element(index: Index) -> Scalar:
+        pick = s.cast(picks.load(index[axis:end]), INT64)
+        at = (*index[:axis], indirect(pick, rows), *index[end:])
+        coarse = replaced(at, blocked, floordiv(at[blocked], block))
+        steps = s.sub(codes(at), s.cast(zeros(coarse), INT32) if zeros else is_bytes << bits - 1)
+        value = s.mul(s.cast(steps, FLOAT), s.cast(scales(coarse), FLOAT))
+        inside = s.and_(s.le(position(-rows), pick), s.lt(pick, position(rows)))
+        return s.cast(s.select(inside, value, 0), cx.dtype)
+
+    return cx.pointwise(element, rows_of=bits / 8 if axis == 0 < last else None)
 
 
 @lowers("DynamicQuantizeLinear")

@@ -14,6 +14,7 @@ from graphopt.lowering import special
 from graphopt.lowering.context import Context, Element, NoLowering, known, lowers
 from graphopt.lowering.indexing import Index, flatten
 from graphopt.lowering.loop_ir import BOOL, INT32, INT64, Scalar, Tensor, position
+from graphopt.lowering.ops.bags import dense_bags
 
 
 def _same(x: Scalar) -> Scalar:
@@ -55,6 +56,9 @@ def reduction(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
     if after is not _same:
         _require_float(x)
     axes, wide = _axes(cx, x), INT32 if x.dtype == BOOL else x.dtype
+    pools = len(axes) == 1 and cx.node.op_type in ("ReduceSum", "ReduceMean")
+    if pools and (bags := dense_bags(cx, x, x.load, axes[0], mean=kind == "mean")):
+        return bags
     if kind == "mean" and x.dtype.is_integer():
         wide = INT64
     result = over(cx, kind, lambda index: before(s.cast(x.load(index), wide)), x.shape, axes)

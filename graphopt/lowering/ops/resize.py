@@ -127,7 +127,7 @@ def _nearest(cx: Context, axis: _Axis, at: Dim) -> Dim:
     if axis.coordinates == "pytorch_half_pixel":
         near = s.select(all_hold([axis.new - 2]), near, 0)
     whole = (s.floor if downwards else s.ceil)(s.add(near, halves[mode] / 2))
-    return indirect(s.cast(s.maximum(whole, 0), INT64), axis.old)
+    return indirect(s.minimum(s.cast(s.maximum(whole, 0), INT64), position(axis.old - 1)), axis.old)
 
 
 class _Filter(NamedTuple):

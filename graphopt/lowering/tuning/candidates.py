@@ -80,7 +80,7 @@ def lds_bytes(profile: Profile[Dim], tiles: Tiles) -> int:
 
 def head_tiles(profile: Profile[Dim]) -> tuple[int, int]:
     """A whole head is one tile."""
-    depth, width = (_fit(size, 1 << 16, MATRIX_TILE) for size in profile.extents[3:])
+    depth, width = (covering(size, least=MATRIX_TILE) for size in profile.extents[3:])
     return depth, width
 
 
@@ -94,7 +94,7 @@ def _pointwise(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     traits, (rows, length) = profile.traits, profile.extents
     if rows != 1:
         side = min(2 * CACHE_LINE // traits.element_bytes, 64)
-        return (Tiles(_fit(rows, size), _fit(length, size)) for size in (side, side // 2))
+        return (Tiles(covering(rows, size), covering(length, size)) for size in (side, side // 2))
     vector = _vector(profile)
     if traits.has_window:  # Its taps give the loads in flight that unrolling gives elsewhere.
         shapes = list(product((4, 2, 1), (1, 2) if traits.strided else (vector,)))
@@ -104,7 +104,7 @@ def _pointwise(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     else:
         shapes = [(4, 4 * vector), (4, 2 * vector), (4, vector), (1, vector)]
     return (
-        _trimmed(1, _fit(length, waves * gpu.wave_size * each), waves, each, gpu)
+        _trimmed(1, covering(length, waves * gpu.wave_size * each), waves, each, gpu)
         for waves, each in shapes
     )
 
@@ -116,12 +116,16 @@ def _rows(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     for waves, unroll in product((4, 2, 1, 8), (1, 2, 4, 8)):
         block = waves * gpu.wave_size * vector * unroll
         if traits.strided and rows != 1:
-            across = (_fit(rows, lines * CACHE_LINE // traits.element_bytes) for lines in (1, 4))
-            shapes = [(count, _fit(length, max(block // count, 1))) for count in across]
+            across = (
+                covering(rows, lines * CACHE_LINE // traits.element_bytes) for lines in (1, 4)
+            )
+            shapes = [(count, covering(length, max(block // count, 1))) for count in across]
         else:
-            widest = max(block // _fit(rows, traits.interleaved), 1)
+            widest = max(block // covering(rows, traits.interleaved), 1)
             widths = [widest] if isinstance(length, int) else [widest, min(widest, 64)]
-            shapes = [(_fit(rows, block // _fit(length, n)), _fit(length, n)) for n in widths]
+            shapes = [
+                (covering(rows, block // covering(length, n)), covering(length, n)) for n in widths
+            ]
         for shape in shapes:
             tiles = _trimmed(*shape, waves, vector, gpu)
             may_split = traits.kind == "reduction" and not is_resident(profile, tiles)
@@ -136,8 +140,8 @@ def _dot(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
         MATRIX_TILE * (2 if traits.element_bytes == 1 else 1),
     )
     for m, n, k in product(sides, sides, (64, 128, 32, 256, 16)):
-        m, n = _fit(rows, m, MATRIX_TILE), _fit(columns, n, MATRIX_TILE)
-        k = _fit(depth, min(k, traits.block or k), shallowest)
+        m, n = covering(rows, m, MATRIX_TILE), covering(columns, n, MATRIX_TILE)
+        k = covering(depth, min(k, traits.block or k), shallowest)
         if k * traits.element_bytes <= 4 * CACHE_LINE and max(m, n) <= 8 * min(m, n):
             waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
             # A narrow tile needs more lanes to load its operands than to multiply them.
@@ -149,7 +153,7 @@ def _dot(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
 def _attention(profile: Profile[Dim], gpu: Gpu) -> Iterator[Tiles]:
     _, queries, keys, *_ = profile.extents
     for m, n, waves in product((128, 64, 32, 16), (64, 32, 16, 128), (4, 2, 1)):
-        m, n = _fit(queries, m, MATRIX_TILE), _fit(keys, n, MATRIX_TILE)
+        m, n = covering(queries, m, MATRIX_TILE), covering(keys, n, MATRIX_TILE)
         if waves >= min(m // MATRIX_TILE, 4):
             yield Tiles(m, n, waves=waves)
 
@@ -168,10 +172,10 @@ def _trimmed(rows: int, columns: int, waves: int, each: int, gpu: Gpu) -> Tiles:
     return Tiles(rows, columns, waves=max(min(rows * columns // (gpu.wave_size * each), waves), 1))
 
 
-def _fit(size: Dim, most: int, least: int = 1) -> int:
-    """A power of two."""
-    covering = 1 << max(size - 1, 0).bit_length() if isinstance(size, int) else most
-    return max(min(covering, most), least)
+def covering(size: Dim, most: int = 1 << 16, least: int = 1) -> int:
+    """The power of two that covers `size`, within the limits."""
+    enough = 1 << max(size - 1, 0).bit_length() if isinstance(size, int) else most
+    return max(min(enough, most), least)
 
 
 _CANDIDATES: dict[str, Callable[[Profile[Dim], Gpu], Iterator[Tiles]]] = {

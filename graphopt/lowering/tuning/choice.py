@@ -43,6 +43,8 @@ def measure(profile: Profile[Dim]) -> Dim:
 
     The first extent only repeats the others' work, so it counts only if they are all static.
     """
+    if profile.traits.is_routine:
+        return profile.extents[1]
     first, *others = profile.extents[: 2 if profile.traits.kind == "attention" else None]
     dynamic = [size for size in others if not isinstance(size, int)]
     return product(dynamic) if dynamic else first

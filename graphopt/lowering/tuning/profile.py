@@ -23,6 +23,7 @@ from graphopt.lowering.loop_ir import (
     loops_of,
     passes_before,
 )
+from graphopt.lowering.routines import BAG, BOUNDS, CAUSAL, RECURRENCE
 
 CACHE_LINE = 128
 Size = TypeVar("Size", bound=Dim, covariant=True)
@@ -50,13 +51,20 @@ class Traits(NamedTuple):
     """How many rows share a cache line of the main input, as GroupNorm's groups do in NHWC."""
     block: int = 0
     """A block-scaled product's: no step along k may be longer."""
+    stepwise: bool = False
+    """Whether a recurrence must go token by token."""
+
+    @property
+    def is_routine(self) -> bool:
+        return self.kind in (BAG, BOUNDS, CAUSAL, RECURRENCE)
 
 
 class Profile(NamedTuple, Generic[Size]):
     traits: Traits
     extents: tuple[Size, ...]
     """dot: batch, m, n, k. attention: heads in all, queries, keys, depth, width. select: rows,
-    columns, picks. Any other: rows, columns."""
+    columns, picks. causal_conv: sequences, tokens, history, channels. linear_attention: heads in
+    all, tokens, depth, width. Any other: rows, columns."""
     traffic: Size
     """Bytes moved: each tensor once, or only as much of it as is read."""
 
@@ -73,6 +81,8 @@ class Profile(NamedTuple, Generic[Size]):
 
 
 def profile_of(nest: Group, tensors: Mapping[int, Tensor]) -> Profile[Dim]:
+    if nest.parts:
+        return _routine_profile(nest, tensors)
     loops, sizes = loops_of(*nest.scalars), {var.name: var.extent for var in nest.outer}
     if nest.kind in ("dot", "attention"):
         products = [loop for loop in loops if nest.kind != "dot" or is_product(loop)] or loops
@@ -117,6 +127,17 @@ def profile_of(nest: Group, tensors: Mapping[int, Tensor]) -> Profile[Dim]:
         _rows_in_a_line(nest, main, tensors),
     )
     return Profile(traits, (1,) * (len(axes) == 1) + extents(axes), _traffic(nest, tensors))
+
+
+def _routine_profile(nest: Group, tensors: Mapping[int, Tensor]) -> Profile[Dim]:
+    part, width = nest.parts[0], tensors[nest.stores[0].tensor].dtype.bitwidth // 8
+    sizes = extents(part.axes) if nest.kind in (CAUSAL, RECURRENCE) else (1, 1)
+    if nest.kind == RECURRENCE:
+        sizes = sizes[0] * sizes[1], *sizes[2:4], sizes[-1]
+    stepwise = "key_decay" in part.operands or len(part.results) > 2
+    return Profile(
+        Traits(nest.kind, width, (1,), 1, stepwise=stepwise), sizes, _traffic(nest, tensors)
+    )
 
 
 def _rows_in_a_line(nest: Group, main: Load | None, tensors: Mapping[int, Tensor]) -> int:

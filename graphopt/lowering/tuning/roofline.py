@@ -26,9 +26,9 @@ _FLOPS_REACHED = 1268 / 2615
 # Assumed for every GPU: about 2 GHz, with 32 bytes from the caches and 64 lanes in each cycle.
 _UNIT_BYTES_A_SECOND = 64e9
 _UNIT_OPERATIONS_A_SECOND = 128e9
-_LOAD_SECONDS = 0.6e-6
+LOAD_SECONDS = 0.6e-6
 _TRIP_SECONDS = 0.03e-6
-_SIMDS, _WAVES_ON_A_SIMD = 4, 8
+SIMDS, _WAVES_ON_A_SIMD = 4, 8
 _OVERLAP_MISSED = 0.1
 _SOFTMAX_OPERATIONS = 16
 _PARTIAL_BYTES = 4
@@ -55,6 +55,8 @@ def launch_seconds(
     profile: Profile[int], tiles: Tiles, gpu: Gpu, compiled: Resources | None = None
 ) -> float:
     """The compiler's figures, if there are any, replace the estimates of registers and LDS."""
+    if profile.traits.is_routine:  # Only its traffic is modelled.
+        return LAUNCH_SECONDS + LOAD_SECONDS + _streaming_seconds(profile.traffic, gpu)
     work = _work(profile, tiles)
     each_unit = _ceil(work.programs, gpu.compute_units)
     together = max(min(each_unit, _residency(profile, tiles, gpu, compiled)), 1)
@@ -62,9 +64,9 @@ def launch_seconds(
     if work.flops:
         rate = gpu.peak_flops(profile.traits.element_bytes) / gpu.compute_units
         computing += work.flops / (rate * _FLOPS_REACHED)
-    computing /= min(together * _working_waves(profile, tiles) / _SIMDS, 1)
+    computing /= min(together * _working_waves(profile, tiles) / SIMDS, 1)
     trip = _overlapped(computing, work.loaded / _UNIT_BYTES_A_SECOND) + _TRIP_SECONDS
-    waiting = _LOAD_SECONDS / (together * tiles.stages)
+    waiting = LOAD_SECONDS / (together * tiles.stages)
     busiest = each_unit * work.trips * _overlapped(trip, waiting)
     return LAUNCH_SECONDS + _overlapped(busiest, _streaming_seconds(profile.traffic, gpu))
 
@@ -79,7 +81,7 @@ def seconds(profile: Profile[int], tiles: Tiles, gpu: Gpu) -> float:
     partials = _PARTIAL_BYTES * sums * traits.accumulators * tiles.split
     further = 1 if traits.kind == "dot" else traits.passes - traits.fills_rows
     total = (
-        alone + further * (LAUNCH_SECONDS + _LOAD_SECONDS) + _streaming_seconds(2 * partials, gpu)
+        alone + further * (LAUNCH_SECONDS + LOAD_SECONDS) + _streaming_seconds(2 * partials, gpu)
     )
     work = max(profile.traffic, _multiplying_seconds(profile, gpu) / _FLOPS_REACHED * gpu.bandwidth)
     return total * max(partials / (work * _SHARE_FOR_PARTIALS), 1)
@@ -133,7 +135,7 @@ def _residency(profile: Profile[int], tiles: Tiles, gpu: Gpu, compiled: Resource
     """How many programs one compute unit holds at a time."""
     vgprs = compiled.vgprs if compiled else registers(profile, tiles, gpu)
     lds = compiled.lds_bytes if compiled else lds_bytes(profile, tiles)
-    waves = _SIMDS * min(512 // max(vgprs, 1), _WAVES_ON_A_SIMD)
+    waves = SIMDS * min(512 // max(vgprs, 1), _WAVES_ON_A_SIMD)
     return min(waves // tiles.waves, gpu.lds_bytes // max(lds, 1))
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir import forms
+from graphopt.ir import forms, stateful
 from graphopt.ir.facts import Facts, all_ints
 from graphopt.ir.nodes import (
     attr,
@@ -293,3 +293,17 @@ def _written_activation(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
     else:
         gate = b.Erf(b.Div(x, number(math.sqrt(2))))
     return b.Mul(b.Mul(x, b.Add(gate, number(1))), number(0.5))
+
+
+@_adapts("LinearAttention", 29)
+def _linear_attention(old: Facts, b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """Before opset 29, each value head has query and key heads of its own."""
+    inputs, rest = list(node.inputs), _without(node, "v_num_heads")
+    if heads := attr(node, "v_num_heads", 0):
+        form = known(stateful.recurrence_form(old, node), "the size of a head")
+        for index in (0, 1):
+            apart = b.Reshape(inputs[index], b.constant([0, 0, form.key_heads, 1, form.depth]))
+            repeated = b.Expand(apart, b.constant([heads // form.key_heads, 1]))
+            inputs[index] = b.Reshape(repeated, b.constant([0, 0, heads * form.depth]))
+        rest |= {"q_num_heads": heads, "kv_num_heads": heads}
+    return b.make(node.op_type, inputs, rest, outputs=len(node.outputs))

@@ -12,6 +12,7 @@ from graphopt.passes.rules import (  # noqa: F401
     arithmetic,
     attention,
     casts,
+    causal,
     clips,
     control_flow,
     gemm,

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnx_ir import Value
 
+from graphopt.ir.nodes import SORTED_KEY
 from graphopt.parsers.tensorflow.builder import Builder, Type, known
 from graphopt.parsers.tensorflow.registry import converts
 
@@ -32,14 +33,20 @@ def unsorted_segments(b: Builder, x: Value, ids: Value, count: Value, *, op: str
     return b.Slice(_scattered(b, op.removeprefix("UnsortedSegment"), x, kept, count), [0], [-1])
 
 
+def _marked(scattered: Value) -> Value:
+    if node := scattered.producer():
+        node.metadata_props[SORTED_KEY] = "1"
+    return scattered
+
+
 def _sorted_segments(b: Builder, kind: str, x: Value, ids: Value, count: Value | None) -> Value:
     """An empty segment gives 0, or 1 for a product."""
     dtype, ids = b.type_of(x), b.vector(ids)
     count = count or b.Add(b.ReduceMax(b.vector(ids, -1)), 1)
-    result = _scattered(b, kind, x, ids, count)
+    result = _marked(_scattered(b, kind, x, ids, count))
     if kind in ("Sum", "Prod"):
         return result
-    sizes = _scattered(b, "Sum", b.filled(1, dtype, b.Shape(ids)), ids, count)
+    sizes = _marked(_scattered(b, "Sum", b.filled(1, dtype, b.Shape(ids)), ids, count))
     sizes = b.Unsqueeze(sizes, range(1, b.rank_of(x))) if b.rank_of(x) > 1 else sizes
     if kind in ("Max", "Min"):
         return b.Where(b.Equal(sizes, 0), 0, result)

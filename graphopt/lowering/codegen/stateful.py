@@ -1,0 +1,157 @@
+"""Kernels that carry a state. Each part of it has one program, so it can stay in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from graphopt.ir.dims import ceildiv, floordiv, maximum
+from graphopt.ir.polynomial import Dim
+from graphopt.lowering.codegen.indices import Tile
+from graphopt.lowering.codegen.rows import reduce_resident
+from graphopt.lowering.codegen.source import Term
+from graphopt.lowering.codegen.writer import Writer
+from graphopt.lowering.fusion.groups import Group
+from graphopt.lowering.indexing import Var
+from graphopt.lowering.loop_ir import Const, Local, Position, Scalar, is_invariant, walk
+from graphopt.lowering.routines import Part, Store
+from graphopt.lowering.tuning.candidates import MATRIX_TILE, Tiles, covering
+from graphopt.lowering.tuning.profile import Profile
+
+
+def causal_conv(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
+    """A sequence's tiles are dealt out among its programs. Only the first touches the state."""
+    (part,) = nest.parts
+    (sequence, token, older, channel), length = part.axes, part.operands["length"]
+    is_packed = isinstance(length, Position) and not is_invariant(length.dim)
+    usual = floordiv(token.extent, maximum(sequence.extent, 1)) if is_packed else token.extent
+    share = Var("share", maximum(ceildiv(usual, tiles.rows), 1))
+    programs = w.share_out((sequence, ()), (share, ()), (channel, (1, tiles.columns)))
+    outputs, states = _stores(nest, part)
+    first, count = w.index(share.index), w.index(share.extent)
+    with w.block(f"for tile in range({first}, tl.cdiv({w.value(length)}, {tiles.rows}), {count})"):
+        w.bind_ragged(token, (tiles.rows, 1), "tile", w.value(length))
+        for store in outputs:
+            w.store(store, [token, channel])
+    with _when(w, part.operands["keeps"]), w.block(f"if {first} == 0"):
+        w.bind_tile(older, (covering(older.extent), 1))
+        _store_state(w, states, [older, channel])
+    return programs
+
+
+def linear_attention(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
+    """A program keeps some columns of one head's state in registers, through all the tokens."""
+    (part,) = nest.parts
+    sequence, head, token, key, key_down, column = part.axes
+    chunk, width, depth = tiles.rows, tiles.columns, max(covering(key.extent), MATRIX_TILE)
+    # Token by token, the state is held transposed, so that its sums run along the keys' lanes.
+    columns, keys = ((width, 1), (1, depth)) if chunk == 1 else ((1, width), (depth, 1))
+    state_tile = (width, depth) if chunk == 1 else (depth, width)
+    programs = w.share_out((sequence, ()), (head, ()), (column, columns))
+    w.bind_tile(key, (1, depth))
+    w.bind_tile(key_down, keys)
+    w.on_loop = lambda loop: reduce_resident(w, loop, key, (chunk, depth))
+    w.line(f"state = {_operand(w, part, 'state', state_tile, key_down)}")
+    (outputs, states, *every), length = _stores(nest, part), w.value(part.operands["length"])
+    steps = length if chunk == 1 else f"tl.cdiv({length}, {chunk})"
+    with w.loop(token if chunk == 1 else Var("step", token.extent), 0, steps) as step:
+        if chunk == 1:
+            _one_token(w, part, width, depth)
+        else:
+            w.bind_ragged(token, (chunk, 1), step, length)
+            _one_chunk(w, part, tiles, depth)
+        _give(w, nest, "output", columns if chunk == 1 else (chunk, width))
+        for store in outputs:
+            w.store(store, [token, column])
+        with _when(w, part.operands["keeps"]) if every and every[0] else nullcontext():
+            _give(w, nest, "state", state_tile)
+            for store in every[0] if every else ():
+                w.store(store, [key_down, column])
+    with _when(w, part.operands["keeps"]):
+        _give(w, nest, "state", state_tile)
+        _store_state(w, states, [key_down, column])
+    return programs
+
+
+def _one_token(w: Writer, part: Part, width: int, depth: int) -> None:
+    key_axis = part.axes[3]
+    query, key = (_operand(w, part, name, (1, depth), key_axis) for name in ("query", "key"))
+    for name in {"decay", "key_decay"} & part.operands.keys():
+        w.line(f"state *= tl.exp({_operand(w, part, name, (1, depth), key_axis)})")
+    w.line(f"update = {_operand(w, part, 'value', (width, 1))}")
+    if "rate" in part.operands:
+        rate = w.value(part.operands["rate"])
+        w.line(f"update = {rate} * (update - tl.sum(state * {key}, 1)[:, None])")
+    w.line(f"state += update * {key}")
+    w.line(f"output = tl.sum(state * {query}, 1)[:, None]")
+
+
+def _one_chunk(w: Writer, part: Part, tiles: Tiles, depth: int) -> None:
+    """The chunk's updates solve a triangular system. All else is products with them."""
+    chunk, (token, key_axis) = tiles.rows, part.axes[2:4]
+    # Three bfloat16 pieces hold a float32, for GPUs whose matrix instructions do not take it.
+    exact = f'input_precision="{"ieee" if w.gpu.float32_matrix else "bf16x6"}"'
+    query, key = (_operand(w, part, x, (chunk, depth), token, key_axis) for x in ("query", "key"))
+    w.line_before_block(f"later = tl.arange(0, {chunk})[:, None]")
+    w.line_before_block(f"earlier = tl.arange(0, {chunk})[None, :]")
+    since = between = until = ""
+    if "decay" in part.operands:
+        # Each span's decay is summed by itself. A difference of running sums would cancel.
+        decay = _operand(w, part, "decay", (chunk, 1), token)
+        w.line(f"spans = tl.where(later > earlier, {decay}, 0.0)")
+        w.line("between = tl.exp(tl.cumsum(spans, 0))")
+        w.line(f"since = tl.exp(tl.cumsum({decay}, 0))")
+        since, between, until = " * since", " * between", " * tl.exp(tl.sum(spans, 0))[:, None]"
+    w.line(f"keys = tl.trans({key})")
+    w.line(f"update = {_operand(w, part, 'value', (chunk, tiles.columns), token)}")
+    if "rate" in part.operands:
+        rate = _operand(w, part, "rate", (chunk, 1), token)
+        w.line(f"update = {rate} * (update - tl.dot({key}, state, {exact}){since})")
+        w.line(f"overlap = {rate} * tl.dot({key}, keys, {exact}){between}")
+        _invert(w, chunk, exact)
+        w.line(f"update = tl.dot(inverse, update, {exact})")
+    w.line(f"scores = tl.where(later >= earlier, tl.dot({query}, keys, {exact}){between}, 0.0)")
+    w.line(f"output = tl.dot(scores, update, tl.dot({query}, state, {exact}){since}, {exact})")
+    if since:
+        w.line(f"state *= tl.exp(tl.sum({decay}))")
+    w.line(f"state = tl.dot(keys, update{until}, state, {exact})")
+
+
+def _invert(w: Writer, size: int, exact: str) -> None:
+    """Of 1 + the overlap below its diagonal, by blocks that double. A power series would cancel."""
+
+    def joining(level: int) -> str:
+        return f"tl.where((later > earlier) & ((later ^ earlier) >> {level} == 1), overlap, 0.0)"
+
+    w.line(f"inverse = tl.where(later == earlier, 1.0, -{joining(0)})")
+    for level in range(1, size.bit_length() - 1):
+        w.line(f"inverse -= tl.dot(tl.dot(inverse, {joining(level)}, {exact}), inverse, {exact})")
+
+
+def _operand(w: Writer, part: Part, name: str, tile: Tile, *summed: Var) -> Term:
+    """Zero where one of `summed` is out of range."""
+    return w.whole(name, w.zeroed(part.operands[name], *summed), tile)
+
+
+def _stores(nest: Group, part: Part) -> list[list[Store]]:
+    """For each result, the store or none, if nothing needs it."""
+    return [[x for x in nest.stores if x.tensor == result] for result in part.results]
+
+
+def _give(w: Writer, nest: Group, name: str, tile: Tile) -> None:
+    for local in walk(*(store.value for store in nest.stores)):
+        if isinstance(local, Local) and local.name == name:
+            w.define(local, Term(name, w.level, tile))
+
+
+@contextmanager
+def _when(w: Writer, condition: Scalar) -> Iterator[None]:
+    with nullcontext() if isinstance(condition, Const) else w.block(f"if {w.value(condition)}"):
+        yield
+
+
+def _store_state(w: Writer, stores: Sequence[Store], axes: Sequence[Var]) -> None:
+    for store in stores:
+        w.narrowed(store.value)
+        w.line("tl.debug_barrier()")  # Every wave must have read the past before it is replaced.
+        w.store(store, axes)

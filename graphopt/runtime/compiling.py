@@ -1,0 +1,104 @@
+"""Makes a Program of a model, for the backend that is asked for."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError, printable, quote
+from graphopt.ir.nodes import opset_of
+from graphopt.ir.ort import newest_opset
+from graphopt.passes.options import Options
+from graphopt.passes.pipeline import optimize_in_place
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Table
+from graphopt.rocm.toolchain import Kernel, fits, require_triton
+from graphopt.runtime.bounds import Bounds, require_mode
+from graphopt.runtime.fallback import WholeModelRunner
+from graphopt.runtime.feeds import Signature, signature_of
+from graphopt.runtime.gpu import GpuLauncher, has_gpu
+from graphopt.runtime.launcher import Launcher
+from graphopt.runtime.program import Program, assemble
+
+if TYPE_CHECKING:
+    from graphopt.lowering.plan import Plan
+
+_log = logging.getLogger("graphopt")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "triton"
+    fallback: bool = True
+    tuned: Callable[[], Table] = Table
+    """Called only if kernels are made."""
+    bounds: Bounds = "fatal"
+    states: Mapping[str, str] | None = None
+    """None goes by the names."""
+
+    def __post_init__(self) -> None:
+        require_mode(self.bounds)
+        if self.backend not in ("auto", "triton", "onnxruntime"):
+            choices = "choose auto, triton or onnxruntime"
+            raise GraphoptError(f"unknown backend {quote(self.backend)}; {choices}")
+
+    @property
+    def uses_kernels(self) -> bool:
+        return self.backend == "triton" or (self.backend == "auto" and has_gpu())
+
+
+def make_program(model: ir.Model, settings: Settings) -> Program:
+    """Rewrites `model`."""
+    signature = signature_of(model, settings.states)
+    if settings.uses_kernels:
+        launcher = choose_launcher()
+        return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
+    opset = newest_opset() if opset_of(model) > newest_opset() else None
+    optimize_in_place(model, Options(target="onnxruntime", opset=opset))
+    return assemble(signature, WholeModelRunner(model), "onnxruntime", "cpu", {})
+
+
+def kernel_program(
+    signature: Signature, plan: Plan, launcher: Launcher, settings: Settings
+) -> Program:
+    from graphopt.runtime.executor import Executor
+
+    executor = Executor(plan, launcher, settings.bounds)
+    return assemble(signature, executor, "triton", launcher.name, announce_fallbacks(plan))
+
+
+def plan_for(model: ir.Model, launcher: Launcher, settings: Settings) -> Plan:
+    """Rewrites `model`. The interpreter compiles nothing, so it only estimates what fits."""
+    from graphopt.lowering.planner import planner_for
+
+    verdict = _fits_when_promised if isinstance(launcher, GpuLauncher) else None
+    planner = planner_for(model, fallback=settings.fallback, states=settings.states)
+    return planner.plan(launcher.gpu, verdict, settings.tuned())
+
+
+def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:
+    """A general kernel is seldom needed, so it is not compiled until it is."""
+    return not kernel.promises or fits(kernel, gpu)
+
+
+def announce_fallbacks(plan: Plan) -> dict[str, int]:
+    reasons = Counter(pair for step in plan.fallbacks for pair in step.reasons)
+    for (op, reason), count in reasons.items():
+        nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
+        _log.warning("%s in ONNX Runtime: %s", nodes, printable(reason))
+    return dict(Counter(op for op, _ in reasons.elements()))
+
+
+def choose_launcher() -> Launcher:
+    require_triton()
+    if has_gpu():
+        return GpuLauncher()
+    from graphopt.runtime.interpreter import Interpreter
+
+    _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
+    return Interpreter()
