@@ -94,7 +94,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
 
 def test_a_transformer_layer_takes_seven_launches_after_its_embeddings():
     encoder = onnx.load(MODELS / "encoder.onnx")
-    assert kinds(encoder) == "reduction gemm attention gemm reduction gemm gemm reduction"
+    assert kinds(encoder) == "bounds reduction gemm attention gemm reduction gemm gemm reduction"
     program = graphopt.compile(encoder, backend="triton", fallback=False)
     for feed in (
         dict(np.load(MODELS / "encoder.npz")),

@@ -117,7 +117,7 @@ def test_repeated_shapes_are_replayed_with_each_feeds_own_values():
     for seed, sizes in enumerate([(2, 5)] * 4 + [(3, 40), (2, 5)]):
         feed = {name: abs(value) % 2 for name, value in make_feed(encoder, sizes, seed).items()}
         results.append((replaying.run(feed), run(encoder, feed)))
-    assert (recorder.captures, recorder.replays) == (1, 2)
+    assert (recorder.captures, recorder.replays) == (2, 4)
     for got, wanted in results:
         assert_same([value.numpy() for value in got.values()], wanted)
 

@@ -31,7 +31,7 @@ from graphopt.lowering.tuning.candidates import Tiles, head_tiles
 from graphopt.lowering.tuning.profile import Profile
 
 _LOWEST = 'float("-inf")'
-_EXACT = 'input_precision="ieee"'
+EXACT = 'input_precision="ieee"'
 _FLOAT8_TYPES = {OCP: "tl.float8e4nv", FNUZ: "tl.float8e4b8"}
 
 
@@ -64,7 +64,7 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
         if loop.args[0] == ONES:
             return (1, columns), f"{name} += tl.sum({operand(loop, 1)}.to(tl.int32), 0)[None, :]"
         operands = f"{operand(loop, 0)}, {operand(loop, 1)}"
-        option = "out_dtype=tl.int32" if loop.args[0].dtype.is_integer() else _EXACT
+        option = "out_dtype=tl.int32" if loop.args[0].dtype.is_integer() else EXACT
         if not loop.block:
             return (rows, columns), f"{name} = tl.dot({operands}, {name}, {option})"
         start = dict.fromkeys(loop.over, Expr.of(step) * depth)
@@ -111,7 +111,7 @@ def attention(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Di
     with w.loop(step, 0, steps) as which:
         w.bind_tile(n, (1, keys), which)
         w.bind_tile(n_value, (keys, 1), which)
-        w.line(f"products = tl.dot({left}, {matrix('key', key, c_key, (depth, keys))}, {_EXACT})")
+        w.line(f"products = tl.dot({left}, {matrix('key', key, c_key, (depth, keys))}, {EXACT})")
         score = next(part for part in walk(logit) if isinstance(part, Score))
         w.define(score, Term("products", w.level, (rows, keys)))
         w.line(f"scores = {w.filled(logit, n, float('-inf'))}")
@@ -123,7 +123,7 @@ def attention(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Di
         w.line("peak = new_peak")
         right = matrix("value", value, n_value, (keys, width))
         w.line("total = total * decay[:, None]")
-        w.line(f"total = tl.dot(weights.to({right}.dtype), {right}, total, {_EXACT})")
+        w.line(f"total = tl.dot(weights.to({right}.dtype), {right}, total, {EXACT})")
     w.line(f"total = tl.where(mass[:, None] == 0, {w.value(empty_row)}, total / mass[:, None])")
     w.define(loop, Term("total", 0, (rows, width)))
     for store in nest.stores:

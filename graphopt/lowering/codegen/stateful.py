@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from graphopt.ir.dims import ceildiv, floordiv, maximum
 from graphopt.ir.polynomial import Dim
 from graphopt.lowering.codegen.indices import Tile
+from graphopt.lowering.codegen.products import EXACT
 from graphopt.lowering.codegen.rows import reduce_resident
 from graphopt.lowering.codegen.source import Term
 from graphopt.lowering.codegen.writer import Writer
@@ -90,7 +91,8 @@ def _one_chunk(w: Writer, part: Part, tiles: Tiles, depth: int) -> None:
     """The chunk's updates solve a triangular system. All else is products with them."""
     chunk, (token, key_axis) = tiles.rows, part.axes[2:4]
     # Three bfloat16 pieces hold a float32, for GPUs whose matrix instructions do not take it.
-    exact = f'input_precision="{"ieee" if w.gpu.float32_matrix else "bf16x6"}"'
+    # There the products within a chunk are too small to be worth it.
+    exact = EXACT if w.gpu.float32_matrix else 'input_precision="bf16x6"'
     query, key = (_operand(w, part, x, (chunk, depth), token, key_axis) for x in ("query", "key"))
     w.line_before_block(f"later = tl.arange(0, {chunk})[:, None]")
     w.line_before_block(f"earlier = tl.arange(0, {chunk})[None, :]")
@@ -102,22 +104,34 @@ def _one_chunk(w: Writer, part: Part, tiles: Tiles, depth: int) -> None:
         w.line("between = tl.exp(tl.cumsum(spans, 0))")
         w.line(f"since = tl.exp(tl.cumsum({decay}, 0))")
         since, between, until = " * since", " * between", " * tl.exp(tl.sum(spans, 0))[:, None]"
-    w.line(f"keys = tl.trans({key})")
+    # Each wave takes a slab of the keys. A whole head's operands would not fit RDNA's registers.
+    slabs = min(tiles.waves, depth // MATRIX_TILE)
+    for name, whole in (("queries", query), ("keys", key)):
+        apart = f"tl.reshape({whole}, [{chunk}, {slabs}, {depth // slabs}])"
+        w.line(f"{name} = tl.permute({apart}, 1, 0, 2)")
+    w.line("keys_down = tl.permute(keys, 0, 2, 1)")
+    w.line(f"slabs = tl.reshape(state, [{slabs}, {depth // slabs}, {tiles.columns}])")
+
+    def along_keys(left: str, right: str) -> str:
+        return f"tl.sum(tl.dot({left}, {right}, {exact}), 0)"
+
     w.line(f"update = {_operand(w, part, 'value', (chunk, tiles.columns), token)}")
     if "rate" in part.operands:
         rate = _operand(w, part, "rate", (chunk, 1), token)
-        w.line(f"update = {rate} * (update - tl.dot({key}, state, {exact}){since})")
-        w.line(f"overlap = {rate} * tl.dot({key}, keys, {exact}){between}")
-        _invert(w, chunk, exact)
-        w.line(f"update = tl.dot(inverse, update, {exact})")
-    w.line(f"scores = tl.where(later >= earlier, tl.dot({query}, keys, {exact}){between}, 0.0)")
-    w.line(f"output = tl.dot(scores, update, tl.dot({query}, state, {exact}){since}, {exact})")
-    if since:
-        w.line(f"state *= tl.exp(tl.sum({decay}))")
-    w.line(f"state = tl.dot(keys, update{until}, state, {exact})")
+        w.line(f"update = {rate} * (update - {along_keys('keys', 'slabs')}{since})")
+        w.line(f"overlap = {rate} * {along_keys('keys', 'keys_down')}{between}")
+        _invert(w, chunk)
+        w.line(f"update = tl.dot(inverse, update, {EXACT})")
+    scores = f"tl.where(later >= earlier, {along_keys('queries', 'keys_down')}{between}, 0.0)"
+    w.line(f"output = tl.dot({scores}, update, {along_keys('queries', 'slabs')}{since}, {EXACT})")
+    for_each_slab = [slabs, chunk, tiles.columns]
+    w.line(f"updates = tl.broadcast_to((update{until})[None, :, :], {for_each_slab})")
+    kept = f"slabs * tl.exp(tl.sum({decay}))" if since else "slabs"
+    w.line(f"slabs = tl.dot(keys_down, updates, {kept}, {exact})")
+    w.line(f"state = tl.reshape(slabs, [{depth}, {tiles.columns}])")
 
 
-def _invert(w: Writer, size: int, exact: str) -> None:
+def _invert(w: Writer, size: int) -> None:
     """Of 1 + the overlap below its diagonal, by blocks that double. A power series would cancel."""
 
     def joining(level: int) -> str:
@@ -125,7 +139,7 @@ def _invert(w: Writer, size: int, exact: str) -> None:
 
     w.line(f"inverse = tl.where(later == earlier, 1.0, -{joining(0)})")
     for level in range(1, size.bit_length() - 1):
-        w.line(f"inverse -= tl.dot(tl.dot(inverse, {joining(level)}, {exact}), inverse, {exact})")
+        w.line(f"inverse -= tl.dot(tl.dot(inverse, {joining(level)}, {EXACT}), inverse, {EXACT})")
 
 
 def _operand(w: Writer, part: Part, name: str, tile: Tile, *summed: Var) -> Term:

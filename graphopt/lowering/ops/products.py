@@ -29,7 +29,9 @@ def matmul(
     # Where one matrix serves every batch, the batch is just more rows.
     shared = len(batch) if product(b.shape[:-2]) != 1 else 0
     left, right = cx.broadcast(a, (*batch, rows, depth)), cx.broadcast(b, (*batch, depth, columns))
-    if rows == 1 and b.shape[:-2] == batch and cx.shape[-1:] == (columns,):  # A weighted sum, perhaps of a table's rows.
+    if (
+        rows == 1 and b.shape[:-2] == batch and cx.shape[-1:] == (columns,)
+    ):  # A weighted sum, perhaps of a table's rows.
 
         def weighted(index: Index) -> Scalar:
             return s.mul(left((*index[:-2], 0, index[-2])), right(index))

@@ -78,8 +78,8 @@ def _recurrence(profile: Profile[Dim], gpu: Gpu) -> list[tuple[int | None, list[
     stepped = [Tiles(1, covering(width, n), waves=waves) for n, waves in ((32, 4), (16, 4), (8, 4))]
     if profile.traits.stepwise:
         return [(None, stepped)]
-    chunked = [
-        Tiles(chunk, columns, waves=waves)
-        for chunk, columns, waves in product((32, MATRIX_TILE), widths, (4, 8))
-    ]
+    shapes = product((32, MATRIX_TILE), widths, (4, 8))
+    if not gpu.float32_matrix:  # Operands in three pieces leave no room for more.
+        shapes = product((MATRIX_TILE,), (MATRIX_TILE,), (8, 16))
+    chunked = [Tiles(chunk, columns, waves=waves) for chunk, columns, waves in shapes]
     return [(_MOST_STEPPED, stepped), (None, chunked + stepped)]

@@ -107,9 +107,10 @@ def constant_chain(b: Builder, *_: ir.Value) -> Outcome:
         )
         merged = left + right if additive else left * right
         stored = merged.astype(dtype.numpy()).astype(np.float64)
+        fits = np.isfinite(stored) & (abs(stored - merged) <= abs(merged) / 128)
     if additive and (abs(merged) < np.maximum(abs(left), abs(right)) / 16).any():
         return Decline("the constants cancel")
-    if not (np.isfinite(stored) & (abs(stored - merged) <= abs(merged) / 128)).all():
+    if not fits.all():
         return Decline("the merged constant is out of the type's range")
     return b.op("Add" if additive else "Mul", x, b.constant(merged, dtype))
 

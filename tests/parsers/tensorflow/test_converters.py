@@ -13,6 +13,7 @@ from graphopt.ir.serialize import to_proto
 from graphopt.parsers.tensorflow import reader  # noqa: F401
 from graphopt.parsers.tensorflow.registry import CONVERTERS
 from graphopt.parsers.tensorflow.schema import message
+from tests.lowering.support import kinds
 from tests.support import ROOT, assert_same, operators, run
 
 ARCHIVE = zipfile.ZipFile(io.BytesIO((ROOT / "tests/fixtures/tensorflow/graphs.zip").read_bytes()))
@@ -99,3 +100,11 @@ def test_converted_graphs_run_on_kernels_alone(name, tmp_path):
     model = graphopt.load(case.path, outputs=case.wanted)
     results = graphopt.compile(model, backend="triton", fallback=False).run(case.feed)
     assert_same(list(results.values()), list(case.wanted.values()))
+
+
+def test_sorted_segment_sums_become_bags(tmp_path):
+    case = Case("segments", tmp_path)
+    model = graphopt.load(case.path, outputs=case.wanted)
+    results = graphopt.compile(model, backend="triton").run(case.feed)
+    assert_same(list(results.values()), list(case.wanted.values()))
+    assert "embedding" in kinds(to_proto(model))
