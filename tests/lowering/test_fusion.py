@@ -8,7 +8,7 @@ import graphopt
 from graphopt.ir.dims import symbol
 from graphopt.ir.polynomial import evaluate, symbols_of
 from graphopt.lowering.indexing import Var, flatten, unflatten
-from tests.lowering.random_networks import NetworkGenerator, check_network
+from tests.fuzz.random_networks import NetworkGenerator, check_network
 from tests.lowering.support import assert_kernels_agree, kinds, plan_of
 from tests.support import MODELS, assert_same, parse, run
 

@@ -5,7 +5,6 @@ import pytest
 
 import graphopt
 from tests.lowering.support import assert_kernels_agree
-from tests.random_graphs import check_kernels
 from tests.support import MAX, ROOT, assert_same, parse
 
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN
@@ -202,11 +201,6 @@ def test_float16_group_norm_takes_its_statistics_in_float32():
 
 def test_float16_products_accumulate_in_float32():
     assert_kernels_agree(model("y = MatMul(x, v)", "float16[N, 300] x, float16[300, 20] v"), (9,))
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_random_graphs(seed):
-    check_kernels(seed)
 
 
 def test_the_operator_table_is_up_to_date():

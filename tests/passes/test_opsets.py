@@ -2,7 +2,6 @@ import onnx
 import pytest
 
 import graphopt
-from tests.random_graphs import check_conversion
 from tests.support import assert_equivalent, make_feed, operators, parse
 
 CONSTANTS = "float[4] up = {1, 1, 2, 1.5}, float[4] down = {1, 1, 0.6, 0.5}, int64[1] two = {2}, float low = {-0.5}, int64[1] which = {0}"
@@ -93,8 +92,3 @@ def test_the_new_opsets_fused_operators_are_used_inside_branches_too():
     after = graphopt.optimize(before, opset=24)
     assert operators(after) == "If Swish ReduceMax Sub"
     assert_equivalent(before, after)
-
-
-@pytest.mark.parametrize("seed", range(200))
-def test_random_graphs(seed):
-    check_conversion(seed)

@@ -1,10 +1,6 @@
-import importlib
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnx_ir as ir
-import pytest
 from onnx import helper, numpy_helper
 
 import graphopt
@@ -13,7 +9,7 @@ from graphopt.parsers.onnx import read_proto
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.rules import RULES
-from tests.random_graphs import check_optimizer
+from tests.fuzz.mutants import rule_cases
 from tests.support import MODELS, assert_equivalent, operators, parse
 
 
@@ -24,17 +20,9 @@ def optimized(model, **options):
 
 
 def test_every_rule_has_a_law_a_case_that_fires_and_one_that_declines():
-    files = (Path(__file__).parent / "rules").glob("test_*.py")
-    modules = [importlib.import_module(f"tests.passes.rules.{file.stem}") for file in files]
-    covered = {(case.rule, case.fires) for module in modules for case in module.CASES}
+    covered = {(case.rule, case.fires) for case in rule_cases()}
     assert covered == {(name, fires) for name in RULES for fires in (True, False)}
     assert all(rule.law for rule in RULES.values())
-
-
-@pytest.mark.parametrize("seed", range(400))
-def test_random_graphs_keep_their_results_and_settle(seed):
-    once = check_optimizer(seed)
-    assert operators(graphopt.optimize(once, check=False)) == operators(once)
 
 
 def test_fuel_stops_at_each_prefix_of_the_same_rewrites_with_a_right_model():

@@ -7,9 +7,9 @@ import pytest
 
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits, resources_of
-from tests.lowering.random_networks import NetworkGenerator, any_tilings
+from tests.fuzz.random_graphs import Generator
+from tests.fuzz.random_networks import NetworkGenerator, any_tilings
 from tests.lowering.support import launches_of, plan_of
-from tests.random_graphs import Generator
 from tests.support import parse
 
 LAYER = parse(

@@ -1,11 +1,6 @@
-"""Seeded random networks, rich in what the compiler fuses, each under randomly chosen tilings.
-
-python -m tests.lowering.random_networks FIRST_SEED COUNT [ARCH_TO_COMPILE_FOR]
-"""
+"""Seeded random networks, rich in what the compiler fuses, each under randomly chosen tilings."""
 
 import random
-import sys
-import traceback
 from unittest.mock import patch
 
 import numpy as np
@@ -17,8 +12,8 @@ from graphopt.lowering.tuning.candidates import candidates
 from graphopt.lowering.tuning.choice import Choice
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.toolchain import compile_kernel
+from tests.fuzz.random_graphs import Generator
 from tests.lowering.support import plan_of
-from tests.random_graphs import Generator
 from tests.support import assert_same, make_feed, run
 
 
@@ -175,13 +170,3 @@ def check_network(seed, arch=None):
             assert "Pool node" in str(error)  # ONNX Runtime pools such an input anyway.
             continue
         assert_same([got[output.name] for output in model.graph.output], wanted, tolerance=1e-4)
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
-    for seed in range(first, first + count):
-        try:
-            check_network(seed, *sys.argv[3:])
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1][:2]
-            print(seed, type(error).__name__, place, " ".join(str(error).split())[:200], flush=True)

@@ -1,23 +1,20 @@
-"""Seeded random graphs, rich in what the rules match. Each step is kept only if the graph runs.
-
-python -m tests.random_graphs FIRST_SEED COUNT optimizer|conversion|kernels
-"""
+"""Seeded random graphs, rich in what the rules match. Each step is kept only if the graph runs."""
 
 import contextlib
 import functools
 import random
-import sys
-import traceback
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
-import graphopt
-from tests.support import MAX, assert_equivalent, assert_same, feeds_for, make_feed, run, runner
+from tests.support import MAX, feeds_for, make_feed, run, runner
 
 TYPES = [TensorProto.FLOAT] * 4 + [TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL]
+TYPES = TYPES * 3 + [
+    getattr(TensorProto, x)
+    for x in ("DOUBLE", "FLOAT16", "INT8", "INT16", "UINT8", "UINT16", "UINT32", "UINT64")
+]
 
 
 class Generator:
@@ -25,11 +22,11 @@ class Generator:
 
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.opset = self.rng.choice([11, 13, 15, 18, 21, 24])
+        self.opset = self.rng.choice([7, 9, 10, 11, 11, 13, 13, 15, 18, 18, 21, 24, 27])
         self.nodes, self.weights, self.inputs = [], [], []
         for name in ("x", "v")[: self.rng.randint(1, 2)]:
             shape = [
-                self.rng.choice([1, 2, 3, 4, 6, "N", "N", "M"])
+                self.rng.choice([1, 2, 3, 4, 6, "N", "N", "M"] * 8 + [0])
                 for _ in range(self.rng.randint(1, 4))
             ]
             self.inputs.append(helper.make_tensor_value_info(name, self.rng.choice(TYPES), shape))
@@ -53,7 +50,8 @@ class Generator:
                 result = self.rng.choice(steps)(name, self.values[name])
                 (value,) = run(self.model([result]), self.feed)
                 assert (
-                    0 < value.size <= self.largest
+                    (value.size or not all(x.size for x in self.feed.values()))
+                    and value.size <= self.largest
                     and value.ndim <= 5
                     and np.abs(value).max(initial=0) < 1e4
                 )
@@ -118,11 +116,8 @@ class Generator:
     step_more_binary = step_yet_more_binary = step_binary
 
     def step_divide(self, x, value):
-        return self.node(
-            self.rng.choice(["Div", "Mod"]),
-            x,
-            self.constant(self.rng.choice([1, 2, -2]), value.dtype),
-        )
+        divisor = self.rng.choice([1, 2, -2])
+        return self.node(self.rng.choice(["Div", "Mod"]), x, self.constant(divisor, value.dtype))
 
     def step_where(self, x, value):
         test = self.node("Less", self.pick(np.int64(0)), self.constant(self.rng.randint(0, 3)))
@@ -277,6 +272,33 @@ class Generator:
         ]
         return functools.reduce(functools.partial(self.node, "Add"), pieces)
 
+    def step_loop(self, x, value):
+        n, kinds = (
+            len(self.nodes),
+            (TensorProto.INT64, TensorProto.BOOL, helper.np_dtype_to_tensor_dtype(value.dtype)),
+        )
+        ports = [
+            helper.make_tensor_value_info(f"{name}{n}", kind, shape)
+            for name, kind, shape in zip(("trip", "go", "old"), kinds, ([], [], None))
+        ]
+        body = [
+            helper.make_node("Identity", [f"go{n}"], [f"more{n}"]),
+            helper.make_node(
+                self.rng.choice(["Add", "Sub", "Max"]),
+                [f"old{n}", self.operand(value)],
+                [f"new{n}"],
+            ),
+        ]
+        graph = helper.make_graph(
+            body,
+            "body",
+            ports,
+            [onnx.ValueInfoProto(name=f"{name}{n}") for name in ("more", "new")],
+        )
+        return self.node(
+            "Loop", self.constant(self.rng.randint(0, 2)), self.constant(True, bool), x, body=graph
+        )
+
     def step_branch(self, x, value):
         def branch(op):
             name = f"{op}{len(self.nodes)}"
@@ -312,49 +334,3 @@ def valid_feeds(model):
                 )
             valid.append(feed)
     return valid
-
-
-def check_optimizer(seed):
-    before = Generator(seed).generate()
-    after = graphopt.optimize(before, check=False)
-    assert_equivalent(before, after, valid_feeds(before))
-    return after
-
-
-def check_conversion(seed):
-    before, opset = (
-        Generator(seed).generate(),
-        random.Random(seed).choice([9, 11, 13, 17, 18, 21, 24]),
-    )
-    try:
-        after = graphopt.optimize(before, check=False, opset=opset)
-    except graphopt.UnsupportedError:
-        assert opset < before.opset_import[0].version
-        return
-    assert after.opset_import[0].version == opset
-    with contextlib.suppress(NotImplemented_):  # ONNX Runtime lacks some types in some opsets.
-        assert_equivalent(before, after, valid_feeds(before))
-
-
-def check_kernels(seed):
-    model = Generator(seed).generate()
-    program = graphopt.compile(model, backend="triton")
-    for feed in valid_feeds(model)[::2]:
-        got = program.run(feed)
-        assert_same([got[output.name] for output in model.graph.output], run(model, feed))
-
-
-if __name__ == "__main__":
-    check = globals()[f"check_{sys.argv[3]}"]
-    first, count = map(int, sys.argv[1:3])
-    for seed in range(first, first + count):
-        try:
-            check(seed)
-        except Exception as error:
-            print(
-                seed,
-                type(error).__name__,
-                traceback.extract_tb(error.__traceback__)[-1][:2],
-                " ".join(str(error).split())[:200],
-                flush=True,
-            )

@@ -1,0 +1,172 @@
+"""Puts seeded random graphs through a part of graphopt, and prints each fault and the counts.
+
+    python -m tests.fuzz.campaign optimizer|conversion|kernels|networks FIRST_SEED COUNT
+
+Even seeds are grown from nothing, and odd ones are mutants of the rules' test graphs.
+"""
+
+import contextlib
+import logging
+import multiprocessing
+import random
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
+
+import graphopt
+from graphopt.ir.serialize import to_proto
+from graphopt.parsers.onnx import read_proto
+from graphopt.passes.options import Options
+from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.rule import Exactness
+from graphopt.passes.rules import RULES
+from tests.fuzz.mutants import Mutant, rule_cases
+from tests.fuzz.random_graphs import Generator, valid_feeds
+from tests.fuzz.random_networks import check_network
+from tests.support import assert_same, run, runner
+
+TOLERANCE = 2e-4
+SECONDS_FOR_A_SEED = 300
+
+
+def graph_of(seed):
+    """The graph, the options that its rule needs, and whether only onnx.reference can judge it."""
+    if seed % 2 == 0:
+        return Generator(seed).generate(), Options(), False
+    case = (mutant := Mutant(seed)).case
+    options = Options(case.target, fast_math=RULES[case.rule].exactness is Exactness.FINITE)
+    return mutant.generate(), options, case.reference
+
+
+def assert_agrees(model, candidate, counts, reference=False, finite=False):
+    """A result counts as wrong unless the two runtimes disagree about the original."""
+    original = runner(model, reference)
+    for feed in valid_feeds(model):
+        try:
+            wanted = original.run(None, feed)
+        except Exception:
+            continue
+        if finite and not all(np.isfinite(x).all() for x in wanted):
+            continue
+        try:
+            assert_same(candidate(feed), wanted, tolerance=TOLERANCE)
+            counts["inputs"] += 1
+        except Exception:
+            if not is_disputed(model, feed):
+                raise
+            counts["inputs on which the runtimes disagree"] += 1
+
+
+def is_disputed(model, feed):
+    try:
+        assert_same(run(model, feed, reference=True), run(model, feed), tolerance=TOLERANCE)
+    except NotImplementedError:
+        return False
+    except Exception:
+        return True
+    return False
+
+
+def optimized(model, options, counts):
+    counts.update(optimize_in_place(graph := read_proto(model), options).counts())
+    return to_proto(graph)
+
+
+def check_optimizer(seed, counts):
+    before, options, reference = graph_of(seed)
+    once = optimized(before, options, counts)
+    assert optimized(before, options, Counter()) == once, "the same input gave other bytes"
+    assert optimized(once, options, again := Counter()) == once, (
+        f"a second run changes more: {again}"
+    )
+    if options.target != "triton" and runs(before, reference):
+        session = runner(once, reference)
+        assert_agrees(
+            before, lambda feed: session.run(None, feed), counts, reference, options.fast_math
+        )
+
+
+def check_conversion(seed, counts):
+    before, _, reference = graph_of(seed)
+    opset = random.Random(seed).choice([7, 9, 11, 13, 17, 18, 21, 24, 27])
+    # Some graphs cannot be spelled there, and ONNX Runtime lacks some types in some opsets.
+    with contextlib.suppress(graphopt.UnsupportedError, NotImplemented_):
+        after = optimized(before, Options(opset=opset), counts)
+        assert after.opset_import[0].version == opset
+        if not reference and runs(before):
+            session = runner(after)
+            assert_agrees(before, lambda feed: session.run(None, feed), counts)
+
+
+def check_kernels(seed, counts):
+    model, _, reference = graph_of(seed)
+    if runs(model, reference):
+        program, names = (
+            graphopt.compile(model, backend="triton"),
+            [x.name for x in model.graph.output],
+        )
+        assert_agrees(
+            model, lambda feed: list(map(program.run(feed).get, names)), counts, reference
+        )
+
+
+def check_networks(seed, counts):
+    check_network(seed)
+
+
+def runs(model, reference=False):
+    """Some of the rules' graphs are only for the reference, or for no runtime."""
+    with contextlib.suppress(Exception):
+        return bool(runner(model) and runner(model, reference))
+    return False
+
+
+def work(check, seeds, pipe):
+    for seed in seeds:
+        counts, fault = Counter(graphs=1), ""
+        try:
+            check(seed, counts)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1][:2]
+            fault = f"{type(error).__name__} {place} {' '.join(str(error).split())[:200]}"
+        pipe.send((counts, fault))
+
+
+def main(check, first, count):
+    """A crash or a hang, which is usually ONNX Runtime's, costs one seed."""
+    total, seed = Counter(), first
+    while seed < first + count:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        child = multiprocessing.get_context("fork").Process(
+            target=work, args=(check, range(seed, first + count), theirs)
+        )
+        child.start()
+        theirs.close()
+        with contextlib.suppress(EOFError):
+            while ours.poll(SECONDS_FOR_A_SEED):
+                counts, fault = ours.recv()
+                total += counts + Counter(faults=bool(fault))
+                if fault:
+                    print(seed, fault, flush=True)
+                seed += 1
+        child.kill()
+        if seed < first + count:
+            print(seed, "crashed or hung", flush=True)
+            total["crashes"], seed = total["crashes"] + 1, seed + 1
+    print(
+        {name: n for name, n in total.items() if name not in RULES},
+        "never fired:",
+        sorted(RULES.keys() - total.keys()),
+    )
+    return total["faults"] + total["crashes"]
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    rule_cases()
+    sys.exit(bool(main(globals()[f"check_{sys.argv[1]}"], *map(int, sys.argv[2:4]))))
