@@ -29,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import onnx only when it is needed, so that `graphopt --help` is instant."""
-    if name in ("backend", "ops"):
+    if name in ("backend", "ops", "testing"):
         return importlib.import_module(f"graphopt.{name}")
     if name in __all__:
         return getattr(importlib.import_module("graphopt.api"), name)

@@ -12,8 +12,9 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import onnx
 import onnx_ir as ir
 
-from graphopt.accuracy.compare import CheckResult
-from graphopt.accuracy.reference import Reference
+from graphopt.accuracy.compare import Tolerance
+from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.results import CheckResult
 from graphopt.accuracy.verified import load_with, optimize_verified
 from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
@@ -149,21 +150,27 @@ def check(
     a: ModelLike,
     b: ModelLike | None = None,
     *,
-    backend: Backend | None = None,
+    backend: str | None = None,
+    reference: str = "onnxruntime",
+    ort_opt_level: Literal["disable", "basic", "extended", "all"] = "disable",
     feed: Mapping[str, Any] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    seed: int = 0,
+    rtol: float | Mapping[str, float] | None = None,
+    atol: float | Mapping[str, float] | None = None,
+    float64: bool = False,
+    reduce: PathLike | None = None,
 ) -> CheckResult:
-    """Compare `b` with `a`, which runs in ONNX Runtime, on `feed` or on made-up inputs.
+    """Compare every output of `b` with that of `a`, and find where any difference begins.
 
-    Without `b`, `a` is compared with its optimized self. With `backend`, `b` is compiled for it.
+    `b` is a model, a bundle, or stored outputs for `a`. Without it, `a` is compared with its
+    optimized self, or with itself on `backend`. The settings are the flags of `graphopt check`.
     """
-    source = Source(a)
-    with about(source.path):
-        reference = Reference(source.load(), source.binary_file, feed)
-        reference.cases()
-    other = a if b is None else b
-    if backend is not None:
-        return reference.check_runner(compile(other, backend=backend).run)
-    if b is None:
-        other = optimize(source.load(), check=False)
-    candidate = Source(other)
-    return reference.check_model(candidate.load(), candidate.binary_file)
+    from graphopt.accuracy.checking import Request, run_check
+
+    wishes = Wishes(feed or {}, input_shapes or {}, dims or {}, ranges or {}, abs(seed))
+    sides = Source(a), None if b is None else Source(b), backend, reference, ort_opt_level
+    target = None if reduce is None else Path(reduce)
+    return run_check(Request(*sides, wishes, Tolerance(rtol, atol), float64, target))

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from graphopt import progress
+from graphopt.accuracy.compare import USUAL
+from graphopt.accuracy.inputs import Wishes
 from graphopt.accuracy.reference import Reference
 from graphopt.errors import UnsupportedError
 from graphopt.lowering.plan import Launch, Plan, Task
@@ -75,7 +77,8 @@ def bench(
 ) -> Timings:
     """With `gpu`, the kernels are modelled for it, even where another is present."""
     if feed is None:
-        feed = Reference(source.load(), source.binary_file).cases()[0][0]
+        reference = Reference(source.load, model := source.load(), USUAL)
+        feed = reference.start(model, source.binary_file, Wishes()).cases()[0].feed
     feed = signature_of(source.load()).numpy_feed(feed)
     shapes = {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
     timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, gpu is None and has_gpu())

@@ -3,105 +3,136 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from graphopt.errors import quote
+from graphopt.accuracy.results import OutputError, worst
+from graphopt.errors import GraphoptError, quote, suggestion
 from graphopt.ir.weights import Array
 
-_TOLERANCE_BY_BYTES = {1: 0.25, 2: 2e-2, 4: 1e-3, 8: 1e-6}
-COARSE_TOLERANCE = 2e-2
-"""Quantization and float16 turn a last-bit change into a whole step, so the average counts."""
-
+Limit = float | Mapping[str, float] | None
+"""One number, or one for each of some types by their NumPy names."""
+_RELATIVE_BY_BYTES = {1: 0.25, 2: 2e-2, 4: 1e-3, 8: 1e-6}
+_COARSE = 2e-2
 _CHUNK = 1 << 18
+_FLOAT_NAMES = [dtype.numpy().name for dtype in ir.DataType if dtype.is_floating_point()]
 
 
 @dataclass(frozen=True)
-class OutputError:
-    """How far one output is from the reference, in the worst of the runs."""
+class Tolerance:
+    """An element passes within atol + rtol * |want|. By default, atol is rtol * rms(want)."""
 
-    name: str
-    ok: bool
-    absolute: float = 0.0
-    relative: float = 0.0
-    """The largest |got - want| / (|want| + the root mean square of want)."""
-    problem: str = ""
-    """A difference that has no size, such as one of shape."""
+    rtol: Limit = None
+    atol: Limit = None
+    coarse: bool = False
+    """Quantization and float16 turn a last-bit change into a whole step, so the average counts."""
 
-    def __str__(self) -> str:
-        size = f"absolute error {self.absolute:.2g}, relative error {self.relative:.2g}"
-        return f"output {quote(self.name)}: {self.problem or size}"
+    def __post_init__(self) -> None:
+        for limit in (self.rtol, self.atol):
+            for name, number in limit.items() if isinstance(limit, Mapping) else [("", limit or 0)]:
+                if name and name not in _FLOAT_NAMES:
+                    hint = suggestion(name, _FLOAT_NAMES)
+                    raise GraphoptError(f"{quote(name)} is not the name of a float type{hint}")
+                if not number >= 0:
+                    raise GraphoptError(f"a tolerance cannot be {number}")
 
-
-@dataclass(frozen=True)
-class CheckResult:
-    outputs: tuple[OutputError, ...]
-    runs: int
-
-    @property
-    def ok(self) -> bool:
-        return all(output.ok for output in self.outputs)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        if not self.ok:
-            return str(next(output for output in self.outputs if not output.ok))
-        largest = max((output.relative for output in self.outputs), default=0)
-        runs = f"{self.runs} run{'s' * (self.runs != 1)}"
-        return f"every output agrees in {runs} (largest relative error {largest:.1e})"
+    def given_for(self, dtype: np.dtype[Any]) -> list[float | None]:
+        """rtol and atol. In a mapping, the empty name stands for every other type."""
+        limits = self.rtol, self.atol
+        return [x.get(dtype.name, x.get("")) if isinstance(x, Mapping) else x for x in limits]
 
 
-def worst(errors: list[OutputError]) -> OutputError:
-    return max(errors, key=lambda error: (not error.ok, error.relative))
+USUAL = Tolerance()
 
 
-def compare(name: str, got: Any, want: Any, *, coarse: bool = False) -> OutputError:
+def compare(name: str, got: Any, want: Any, tolerance: Tolerance = USUAL) -> OutputError:
     if isinstance(want, dict) and isinstance(got, dict) and got.keys() == want.keys():
         got, want = np.array([got[key] for key in want]), np.array(list(want.values()))
         if want.dtype.kind == "f":  # Maps hold float32, which Python widened.
             got, want = got.astype(np.float32), want.astype(np.float32)
     if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
-        pairs = [compare(name, *pair, coarse=coarse) for pair in zip(got, want)]
+        pairs = [compare(name, a, b, tolerance) for a, b in zip(got, want)]
         return worst(pairs or [OutputError(name, True)])
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
         same = got is None and want is None
         return OutputError(name, same, problem="" if same else "its structure differs")
+    if want.dtype.kind in "OSU" and got.dtype.kind in "OSU":
+        got, want = (np.vectorize(_text, [object])(x) for x in (got, want))
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         have, need = (f"{array.dtype}{list(array.shape)}" for array in (got, want))
         return OutputError(name, False, problem=f"it is {have}, not {need}")
-    if want.dtype.kind in "biuOSU":
-        wrong = int(np.count_nonzero(got != want))
-        if wrong and coarse and want.itemsize == 1 and want.dtype.kind in "iu":
-            wrong = int(np.count_nonzero(abs(got.astype(int) - want) > 1))
-        problem = f"{wrong:,} of {want.size:,} elements differ" if wrong else ""
-        return OutputError(name, not wrong, problem=problem)
-    return _compare_floats(name, got.reshape(-1), want.reshape(-1), coarse)
+    if want.dtype.kind == "c":
+        got, want = (np.stack([x.real, x.imag]) for x in (got, want))
+    if is_float(want):
+        return _compare_floats(name, got.reshape(-1), want.reshape(-1), tolerance)
+    wrong = int(np.count_nonzero(got != want))
+    if wrong and tolerance.coarse and want.itemsize == 1 and want.dtype.kind in "iu":
+        wrong = int(np.count_nonzero(abs(got.astype(int) - want) > 1))
+    problem = f"{wrong:,} of {want.size:,} elements differ" if wrong else ""
+    return OutputError(name, not wrong, problem=problem)
 
 
-def _compare_floats(name: str, got: Array, want: Array, coarse: bool) -> OutputError:
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in _FLOAT_NAMES
+
+
+def distance(got: Any, want: Any) -> float:
+    """The relative error, across float types too. Infinite if the difference has no size."""
+    if is_float(got) and is_float(want) and got.dtype != want.dtype:
+        got, want = got.astype(np.float64), want.astype(np.float64)
+    error = compare("", got, want)
+    return math.inf if error.problem else error.relative
+
+
+def why_vacuous(runs: Sequence[Any]) -> str:
+    """Why an output with these values says nothing about the model, if it does not."""
+    if not all(isinstance(x, np.ndarray) for x in runs):
+        return ""
+    filled = [x for x in runs if x.size]
+    if not filled:
+        return "it is empty"
+    if all(is_float(x) and np.isnan(x).all() for x in filled):
+        return "it is all NaN"
+    is_constant = all((x == filled[0].flat[0]).all() for x in filled)
+    return "it is constant" if is_constant and sum(x.size for x in filled) > 1 else ""
+
+
+def _text(item: Any) -> Any:
+    return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+
+def _compare_floats(name: str, got: Array, want: Array, tolerance: Tolerance) -> OutputError:
     finite = np.isfinite(want)
     if not (finite.all() and np.isfinite(got).all()):
         unusual = np.array_equal(got[~finite], want[~finite], equal_nan=True)
         if not unusual or not np.isfinite(got[finite]).all():
-            return OutputError(name, False, problem="NaN or infinity stands in other places")
+            counts = (f"{np.count_nonzero(~np.isfinite(x)):,}" for x in (got, want))
+            problem = "NaN or infinity stands in other places ({} of them, against {})"
+            return OutputError(name, False, problem=problem.format(*counts))
         got, want = got[finite], want[finite]
     if np.array_equal(got, want):
         return OutputError(name, True)
-    typical = _typical_size(want)
-    absolute = relative = squares = 0.0
-    for start in range(0, want.size, _CHUNK):
-        reference = want[start : start + _CHUNK].astype(np.float64)
-        gap = abs(got[start : start + _CHUNK].astype(np.float64) - reference)
-        absolute = max(absolute, float(gap.max()))
-        relative = max(relative, float((gap / (abs(reference) + typical)).max()))
-        squares += float(np.square(gap / typical).sum())
-    tolerance = _TOLERANCE_BY_BYTES.get(want.itemsize, 0)
-    on_average = coarse and math.sqrt(squares / want.size) <= COARSE_TOLERANCE
-    return OutputError(name, relative <= tolerance or on_average, absolute, relative)
+    typical, given = _typical_size(want), tolerance.given_for(want.dtype)
+    rtol = _RELATIVE_BY_BYTES[want.itemsize] if given[0] is None else given[0]
+    atol = rtol * typical if given[1] is None else given[1]
+    ok, absolute, relative, products = True, 0.0, 0.0, np.zeros((2, 2))
+    with np.errstate(all="ignore"):
+        for start in range(0, want.size, _CHUNK):
+            pair = np.stack([x[start : start + _CHUNK].astype(np.float64) for x in (got, want)])
+            gap, size = abs(pair[0] - pair[1]), abs(pair[1])
+            ok = ok and bool((gap <= atol + rtol * size).all())
+            absolute = max(absolute, float(gap.max()))
+            relative = max(relative, float((gap / (size + typical)).max()))
+            products += np.einsum("ik,jk->ij", pair / typical, pair / typical)
+        (own, shared), (_, wanted) = products
+        cosine = float(np.nan_to_num(max(1 - shared / np.sqrt(own * wanted), 0), nan=1))
+        on_average = (own - 2 * shared + wanted) / want.size <= _COARSE**2
+    ok = ok or bool(tolerance.coarse and given == [None, None] and on_average)
+    return OutputError(name, ok, min(absolute, 1e308), min(relative, 1e308), cosine)
 
 
 def _typical_size(values: Array) -> float:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.accuracy.backends import Feed
 from graphopt.accuracy.sizes import Sizes, candidates
-from graphopt.errors import UnsupportedError, quote
+from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.ir.dims import Shape
+from graphopt.ir.extras import copy_model
 from graphopt.ir.facts import RESHAPES, Facts
 from graphopt.ir.infer import analyze
 from graphopt.ir.nodes import attr, op_of
 from graphopt.ir.polynomial import evaluate
 from graphopt.ir.weights import Array
+from graphopt.passes.interface import Interface
+from graphopt.runtime.feeds import signature_of
 
-Feed = dict[str, Any]
 _MOST_ELEMENTS = 1 << 28
 _PASS_THROUGH = frozenset(
     {*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
@@ -40,14 +43,41 @@ class _Input:
     needs_positive: bool
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asks of the inputs. The rest is made up."""
+
+    feed: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Both ends included."""
+    seed: int = 0
+
+
 class InputPlan:
     """Keeps nothing of the model, which may be rewritten while feeds are being made."""
 
-    def __init__(self, model: ir.Model) -> None:
-        facts = analyze(model)
+    def __init__(self, model: ir.Model, wishes: Wishes) -> None:
+        signature = signature_of(model)
+        self._wishes, self._given = wishes, signature.numpy_feed(wishes.feed, partial=True)
+        missing = [n for n, x in signature.ports.items() if x.required and n not in self._given]
+        self.is_given = bool(self._given) and not missing
+        self.runs = 1 if self.is_given else 2
+        for name, (low, high) in wishes.ranges.items():
+            if name not in missing or not -math.inf < low <= high < math.inf:
+                raise GraphoptError(f"there is no input {quote(name)} to draw from [{low}, {high}]")
+        named = {
+            size: actual
+            for name, value in self._given.items()
+            for size, actual in zip(signature.ports[name].shape or (), getattr(value, "shape", ()))
+            if isinstance(size, str)
+        }
+        if missing and (asked := Interface(wishes.shapes, {**wishes.dims, **named})):
+            model = asked.apply(copy_model(model))
+        facts = analyze(model) if missing else Facts(0)
         self._equalities = facts.equalities
-        required = [value for value in model.graph.inputs if not value.is_initializer()]
-        self._inputs = [_describe(facts, value) for value in required]
+        self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
 
     def attempts(self, run: int) -> Iterator[Feed]:
         """Feeds for run 0 or 1, to be tried until the model accepts one."""
@@ -61,8 +91,9 @@ class InputPlan:
                 counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
                 too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
                 if sum(counts) <= _MOST_ELEMENTS and not too_long:
-                    rng = np.random.default_rng(run)
-                    yield {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
+                    rng = np.random.default_rng(2 * self._wishes.seed + run)
+                    made = {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
+                    yield self._given | made
 
     def _generate(
         self, described: _Input, sizes: Sizes, rng: np.random.Generator, constant: int | None
@@ -72,6 +103,8 @@ class InputPlan:
         def one() -> Array:
             if described.dtype == ir.DataType.STRING:
                 return np.array(rng.choice(["a", "graph", "Of Words"], shape), object)
+            if limits := self._wishes.ranges.get(described.name):
+                return _drawn(described, shape, limits, rng)
             if constant is not None and described.dtype.is_integer():
                 return np.full(shape, constant, described.dtype.numpy())
             return np.asarray(self._values(described, shape, sizes, rng), described.dtype.numpy())
@@ -104,6 +137,18 @@ class InputPlan:
         if dtype.bitwidth == 8:
             return rng.integers(int(dtype.min), int(dtype.max) + 1, shape)
         return rng.integers(1, 5, shape)
+
+
+def _drawn(
+    described: _Input, shape: tuple[int, ...], limits: tuple[float, float], rng: np.random.Generator
+) -> Array:
+    dtype = described.dtype.numpy()
+    if described.dtype.is_floating_point():
+        return np.asarray(rng.uniform(*limits, shape), dtype)
+    try:
+        return rng.integers(math.ceil(limits[0]), math.floor(limits[1]), shape, dtype, True)
+    except (TypeError, ValueError):
+        raise GraphoptError(f"input {quote(described.name)} cannot take that range") from None
 
 
 def _is_bound(size: Any, sizes: Sizes) -> bool:

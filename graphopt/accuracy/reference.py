@@ -1,173 +1,187 @@
-"""The original model's results in ONNX Runtime, against which anything else is held."""
+"""The results against which anything else is held, and the inputs that they come from."""
 
 from __future__ import annotations
 
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
-from graphopt.accuracy.compare import CheckResult, OutputError, compare, worst
-from graphopt.accuracy.inputs import Feed, InputPlan
+from graphopt.accuracy import precision
+from graphopt.accuracy.backends import Backend, Feed, Runner, all_nodes, onnx_runtime
+from graphopt.accuracy.compare import USUAL, Tolerance, compare, distance, why_vacuous
+from graphopt.accuracy.inputs import InputPlan, Wishes
+from graphopt.accuracy.results import CheckResult, OutputError, worst
 from graphopt.errors import GraphoptError, UnsupportedError, cause
-from graphopt.ir.extras import copy_model
-from graphopt.ir.nodes import is_random, op_of, walk
-from graphopt.ir.ort import Session, open_session, run_session
-from graphopt.ir.saving import write_scratch
-from graphopt.runtime.feeds import signature_of
+from graphopt.ir.nodes import is_random, reads, subgraphs, walk
 
-Runner = Callable[[Feed], Mapping[str, Any]]
-Cases = list[tuple[Feed, dict[str, Any]]]
-LONGEST_RUN_SECONDS = 300
-_SEED = 1234
+PLAIN = onnx_runtime()
+_SURELY_ROUNDING = 2e-5
+_TIMES_THE_NOISE = 10
+
+
+class Case(NamedTuple):
+    feed: Feed
+    wanted: Mapping[str, Any]
+
+    @property
+    def size(self) -> int:
+        return sum(getattr(value, "size", 1) for value in self.feed.values())
 
 
 class Reference:
-    """Starts running the original at once, on another thread, and then lets go of `model`."""
-
-    def __init__(
-        self,
-        model: ir.Model,
-        file: Path | None = None,
-        feed: Mapping[str, Any] | None = None,
-        *,
-        coarse: bool = False,
-    ) -> None:
-        """`file`, if given, holds `model` in a form that ONNX Runtime reads.
-
-        `coarse` allows for a result that computes in fewer bits.
-        """
+    def __init__(self, load: Callable[[], ir.Model], model: ir.Model, tolerance: Tolerance) -> None:
+        """`model` is not kept. If it is needed again, `load` gives it."""
+        coarse = tolerance.coarse or precision.is_coarse(model)
+        self.load, self.tolerance = load, replace(tolerance, coarse=coarse)
+        self.backend: Backend | None = None
+        """None for stored results."""
+        self.failure: Case | None = None
+        """The smallest case that failed in the last check."""
+        self.got: list[Mapping[str, Any]] = []
+        """The results of the last check, if it failed."""
         self._names = [value.name or "" for value in model.graph.outputs]
-        self._coarse = coarse or any("Quantize" in node.op_type for node in _all_nodes(model))
-        self._cases: Future[Cases] = Future()
-        source: InputPlan | Feed
+        self._random = _random_outputs(model)
+        self._cases: Future[list[Case]] = Future()
+
+    def keep(self, cases: list[Case]) -> Reference:
+        self._cases.set_result(cases)
+        return self
+
+    def start(
+        self, model: ir.Model, file: Path | None, wishes: Wishes, backend: Backend = PLAIN
+    ) -> Reference:
+        """Runs `model` on another thread. From now on it may be changed."""
+        self.backend = backend
         try:
-            source = InputPlan(model) if feed is None else signature_of(model).numpy_feed(feed)
+            plan, runners = InputPlan(model, wishes), [backend.open(model, file)]
         except UnsupportedError as error:
             self._cases.set_exception(error)
-            return
-        scratch, draws = ExitStack(), any(map(is_random, _all_nodes(model)))
-        path = scratch.enter_context(_runnable(model, file))
+            return self
 
         def work() -> None:
             try:
-                with scratch:
-                    self._cases.set_result(_run_original(path, source, draws))
+                cases = _run_original(runners.pop(), plan, draws=bool(self._random))
             except BaseException as error:
-                self._cases.set_exception(error)
+                self._cases.set_exception(error.with_traceback(None))
+            else:
+                self._cases.set_result(cases)
 
         threading.Thread(target=work, daemon=True).start()
+        return self
 
-    def cases(self) -> Cases:
+    def cases(self) -> list[Case]:
         """Raises UnsupportedError, with the reason, if the original cannot be run."""
         return self._cases.result()
 
     def wait(self) -> None:
         self._cases.exception()
 
-    def check_model(self, model: ir.Model, file: Path | None = None) -> CheckResult:
-        with _runnable(model, file) as path:
-            try:
-                session = open_session(path)
-            except Exception as error:  # ONNX Runtime's errors share no base class.
-                return self._failure(f"ONNX Runtime cannot load the model: {cause(error)}")
-            return self.check_runner(lambda feed: _run(session, feed))
+    def check_model(
+        self, model: ir.Model, file: Path | None = None, backend: Backend = PLAIN
+    ) -> CheckResult:
+        return self.check_runner(backend.open(model, file), draws_alike=backend.draws_alike)
 
-    def check_runner(self, run: Runner) -> CheckResult:
-        errors: dict[str, list[OutputError]] = {name: [] for name in self._names}
-        for feed, wanted in self.cases():
+    def check_runner(self, run: Runner, *, draws_alike: bool = True) -> CheckResult:
+        cases, self.got, self.failure = self.cases(), [], None
+        errors: dict[str, list[OutputError]] = {n: [] for n in self._names if n in cases[0].wanted}
+        by_chance = (
+            set() if draws_alike and self.backend and self.backend.draws_alike else self._random
+        )
+        for number, case in enumerate(cases):
             try:
-                results = run(feed)
+                results = run(case.feed)
             except Exception as error:
-                return self._failure(f"the run fails: {cause(error)}")
-            for name, want in wanted.items():
-                errors[name].append(
-                    compare(name, results[name], want, coarse=self._coarse)
-                    if name in results
-                    else OutputError(name, False, problem="it is missing")
-                )
-        return CheckResult(tuple(map(worst, errors.values())), len(self.cases()))
+                problem, self.failure = f"the run fails: {cause(error)}", case
+                return CheckResult(tuple(OutputError(x, False, problem=problem) for x in errors), 0)
+            self.got.append(results)
+            for name, found in errors.items():
+                if name not in results:
+                    found.append(OutputError(name, False, problem="it is missing"))
+                elif name in by_chance:
+                    found.append(OutputError(name, True))
+                else:
+                    found.append(self._judged(name, results[name], number))
+                if not found[-1].ok and (self.failure is None or case.size < self.failure.size):
+                    self.failure = case
+        self.got = self.got if self.failure else []
+        return CheckResult(tuple(self._summary(found) for found in errors.values()), len(cases))
 
-    def _failure(self, problem: str) -> CheckResult:
-        self.cases()
-        return CheckResult(tuple(OutputError(n, False, problem=problem) for n in self._names), 0)
+    def _judged(self, name: str, got: Any, number: int) -> OutputError:
+        """The usual tolerance suits the most sensitive models. Others answer to their own noise."""
+        want = self.cases()[number].wanted[name]
+        error = compare(name, got, want, self.tolerance)
+        is_doubtful = error.ok and error.relative > _SURELY_ROUNDING and self.tolerance == USUAL
+        if is_doubtful and getattr(want, "dtype", None) == np.float32 and name in self._noise:
+            noise = self._noise[name]
+            note = f"rounding moves it by only {noise:.2g}"
+            return (
+                error
+                if error.relative <= _TIMES_THE_NOISE * noise
+                else replace(error, ok=False, note=note)
+            )
+        return error
+
+    @cached_property
+    def _noise(self) -> dict[str, float]:
+        """How far each output moves when every weight and input changes in its last bit."""
+        noise: dict[str, float] = {}
+        if self.backend is None or self.backend.title != PLAIN.title:
+            return noise
+        with suppress(Exception):
+            run = self.backend.open(precision.nudged_model(self.load()), None)
+            for feed, wanted in self.cases():
+                results = run({name: precision.nudged(value) for name, value in feed.items()})
+                noise |= {x: max(distance(results[x], wanted[x]), noise.get(x, 0)) for x in wanted}
+        return noise
+
+    def _summary(self, errors: list[OutputError]) -> OutputError:
+        name = errors[0].name
+        values = [case.wanted[name] for case in self.cases()]
+        vacuous = "it is random" if name in self._random else why_vacuous(values)
+        return replace(worst(errors), proves_nothing=vacuous)
 
 
-def _run_original(path: Path, source: InputPlan | Feed, draws: bool) -> Cases:
-    try:
-        session = open_session(path)
-    except Exception as error:
-        raise UnsupportedError(f"ONNX Runtime cannot load the original: {cause(error)}") from None
-    if not isinstance(source, InputPlan):
-        try:
-            return [(source, _run(session, source))]
-        except Exception as error:
-            raise GraphoptError(f"the original fails on the given feed: {cause(error)}") from None
-    cases: Cases = []
+def _run_original(run: Runner, plan: InputPlan, *, draws: bool) -> list[Case]:
+    cases: list[Case] = []
     complaint, failed = "its inputs are too large to make up", False
-    for run in (0, 1):
-        for attempt, feed in enumerate(source.attempts(run)):
+    for number in range(plan.runs):
+        for attempt, feed in enumerate(plan.attempts(number)):
             try:
-                cases.append((feed, _run(session, feed)))
+                cases.append(Case(feed, run(feed)))
                 break
-            except TimeoutError as error:
-                raise UnsupportedError(f"the original {error}") from None
+            except UnsupportedError as error:
+                raise UnsupportedError(f"the original cannot be run: {error}") from None
             except Exception as error:
+                if plan.is_given:
+                    message = f"the original fails on the given feed: {cause(error)}"
+                    raise GraphoptError(message) from None
                 failed = True
                 if not attempt:
                     complaint = f"the original fails on made-up inputs: {cause(error)}"
     if not cases:
         raise UnsupportedError(complaint)
-    if failed and draws:  # A run that failed has drawn random numbers that no other model will.
-        session = open_session(path)
-        return [(feed, _run(session, feed)) for feed, _ in cases]
+    if failed and draws and (restart := getattr(run, "restart", None)):
+        restart()  # A run that failed has drawn random numbers that no other model will.
+        return [Case(feed, run(feed)) for feed, _ in cases]
     return cases
 
 
-def _run(session: Session, feed: Feed) -> dict[str, Any]:
-    import onnxruntime as ort
-
-    options = ort.RunOptions()
-    timer = threading.Timer(LONGEST_RUN_SECONDS, setattr, (options, "terminate", True))
-    timer.daemon = True
-    timer.start()
-    try:
-        return run_session(session, feed, options)
-    except Exception:
-        if options.terminate:
-            raise TimeoutError(f"runs for more than {LONGEST_RUN_SECONDS} seconds") from None
-        raise
-    finally:
-        timer.cancel()
-
-
-@contextmanager
-def _runnable(model: ir.Model, file: Path | None) -> Iterator[Path]:
-    """A file of the model in which every random node has a seed.
-
-    They all get the same one, so that it does not matter which nodes a rewrite kept or renamed.
-    """
-    if any(map(_is_unseeded, _all_nodes(model))):
-        model, file = copy_model(model), None
-        for node in filter(_is_unseeded, _all_nodes(model)):
-            make = ir.AttrInt64 if op_of(node) == "Dropout" else ir.AttrFloat32
-            node.attributes.add(make("seed", _SEED))
-    if file is not None:
-        yield file
-        return
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-        yield write_scratch(model, Path(folder))
-
-
-def _is_unseeded(node: ir.Node) -> bool:
-    return is_random(node) and "seed" not in node.attributes
-
-
-def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from walk(graph)
+def _random_outputs(model: ir.Model) -> set[str]:
+    if not any(map(is_random, all_nodes(model))):
+        return set()
+    in_functions = any(is_random(x) for f in model.functions.values() for x in walk(f.graph))
+    tainted: set[ir.Value] = set()
+    for node in model.graph:
+        inner = (x for graph in subgraphs(node) for x in walk(graph))
+        calls = in_functions and node.op_identifier() in model.functions
+        if calls or any(map(is_random, (node, *inner))) or not tainted.isdisjoint(reads(node)):
+            tainted.update(node.outputs)
+    return {value.name or "" for value in model.graph.outputs if value in tainted}

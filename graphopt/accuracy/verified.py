@@ -13,8 +13,11 @@ from typing import Any
 import onnx_ir as ir
 
 from graphopt import progress
-from graphopt.accuracy.compare import CheckResult
+from graphopt.accuracy.compare import Tolerance
+from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.pipeline import guilty_rewrite
 from graphopt.accuracy.reference import Reference
+from graphopt.accuracy.results import CheckResult
 from graphopt.errors import MismatchError, UnsupportedError, about
 from graphopt.files import PathLike
 from graphopt.ir.nodes import op_of, opset_of, walk
@@ -79,7 +82,8 @@ def optimize_verified(
         model, reference = load(), None
         if check:
             file = None if interface else source.binary_file
-            reference = Reference(model, file, feed, coarse=options.fp16)
+            reference = Reference(load, model, Tolerance(coarse=options.fp16))
+            reference.start(model, file, Wishes(feed or {}))
         return _optimize_until_right(model, load, options, reference, output)
 
 
@@ -102,7 +106,13 @@ def _optimize_until_right(
             if lower := _opset_that_loads(options, result, original_opset):
                 options, model = replace(options, opset=lower), load()
                 continue
-            guilty = _first_fault(load, options, reference, result)
+            guilty = (
+                None if len(left_out) >= _MOST_FAULTS else guilty_rewrite(load, options, reference)
+            )
+            if guilty is None:
+                raise MismatchError(
+                    f"the result differs from the original, and was not kept: {result.check}"
+                )
             _log.warning(
                 "rule %s at %s changed the results, and is left out (%s)",
                 guilty.rule, guilty.node, result.check,
@@ -154,26 +164,3 @@ def _opset_that_loads(options: Options, result: Optimized, original: int) -> int
         missing[1], options.opset, lower, options.opset,
     )  # fmt: skip
     return lower
-
-
-def _first_fault(
-    load: Callable[[], ir.Model], options: Options, reference: Reference, result: Optimized
-) -> Step:
-    """Halve the fuel until one more rewrite turns a right model into a wrong one."""
-    steps = result.trace.steps
-
-    def is_right(fuel: int) -> bool:
-        model = load()
-        optimize_in_place(model, replace(options, fuel=fuel))
-        progress.report("finding the rewrite that changed the results")
-        return reference.check_model(model).ok
-
-    if len(result.left_out) >= _MOST_FAULTS or not steps or not is_right(0):
-        raise MismatchError(
-            f"the result differs from the original, and was not kept: {result.check}"
-        )
-    right, wrong = 0, len(steps)
-    while wrong - right > 1:
-        middle = (right + wrong) // 2
-        right, wrong = (middle, wrong) if is_right(middle) else (right, middle)
-    return steps[right]

@@ -57,6 +57,18 @@ def _model_options(add: Callable[..., object]) -> None:
     add("--signature", metavar="NAME", help="of a SavedModel; default: serving_default")
 
 
+def _size_options(add: Callable[..., object]) -> None:
+    add(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,h,w",
+        help="set an input's shape; a name is a dynamic size",
+    )
+    add("--dim", type=_dims, action="extend", default=[], metavar="NAME=N", help="fix a named size")
+
+
 def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="ONNX, a frozen graph or a SavedModel")
@@ -76,15 +88,7 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
         help="onnxruntime: also use its own operators",
     )
     add("--fp16", action="store_true", help="compute in float16 where the range allows")
-    add(
-        "--input-shape",
-        type=_shape,
-        action="append",
-        default=[],
-        metavar="NAME=1,3,h,w",
-        help="set an input's shape; a name is a dynamic size",
-    )
-    add("--dim", type=_dims, action="extend", default=[], metavar="NAME=N", help="fix a named size")
+    _size_options(add)
     add("--fast-math", action="store_true", help="assume no NaN, infinity or signed zero")
     add("--skip", type=_names, action="extend", default=[], metavar="RULE", help="leave a rule out")
     checking = parser.add_mutually_exclusive_group().add_argument
@@ -96,10 +100,50 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
 
 def _check(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="A", help="the reference, run in ONNX Runtime")
-    add("other", type=Path, nargs="?", metavar="B", help="default: A, optimized")
-    add("--backend", choices=_BACKENDS, help="compile B for this backend")
-    add("--feed", type=Path, metavar="IN.npz", help="use these inputs, not made-up ones")
+    add("model", type=Path, metavar="A", help="the reference")
+    add(
+        "other",
+        type=Path,
+        nargs="?",
+        metavar="B",
+        help="a model, a bundle, or A's outputs as .npz or test_data_set; default: A, optimized",
+    )
+    add(
+        "--backend",
+        metavar="NAME",
+        help="runs B: triton, onnxruntime or auto, as compiled; reference, tensorflow, or a "
+        "provider such as cpu or cuda, as it is",
+    )
+    add("--reference", default="onnxruntime", metavar="NAME", help="runs A; default: onnxruntime")
+    add(
+        "--ort-opt-level",
+        choices=("disable", "basic", "extended", "all"),
+        default="disable",
+        help="ONNX Runtime's own optimization of A; default: disable",
+    )
+    add("--feed", type=Path, metavar="IN.npz", help="use these inputs, and make up only the rest")
+    _size_options(add)
+    add(
+        "--range",
+        type=_range,
+        action="append",
+        default=[],
+        metavar="NAME=LOW,HIGH",
+        help="draw an input from this range",
+    )
+    add("--seed", type=_seed, default=0, metavar="N", help="of the made-up inputs")
+    for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
+        summary = f"the {kind} tolerance, for one float type or for all"
+        add(flag, type=_limit, action="append", default=[], metavar="[TYPE=]X", help=summary)
+    add("--float64", action="store_true", help="on a difference, tell rounding from a fault")
+    add(
+        "--reduce",
+        type=Path,
+        nargs="?",
+        const=Path("reduced"),
+        metavar="FOLDER",
+        help="write the smallest model and feed that still fail; default: reduced",
+    )
 
 
 def _compile(parser: argparse.ArgumentParser) -> None:
@@ -181,7 +225,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=_count, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="and among the likeliest that make P")
-    add("--seed", type=lambda text: 0 if text == "0" else _count(text), metavar="N")
+    add("--seed", type=_seed, metavar="N")
     add(
         "--stop",
         action="append",
@@ -212,6 +256,29 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {quote(text)}")
     return int(text)
+
+
+def _seed(text: str) -> int:
+    return 0 if text == "0" else _count(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a number") from None
+
+
+def _limit(text: str) -> tuple[str, float]:
+    kind, _, number = text.rpartition("=")
+    return kind, _number(number)
+
+
+def _range(text: str) -> tuple[str, tuple[float, ...]]:
+    name, _, ends = text.rpartition("=")
+    if not name or len(_names(ends)) != 2:
+        raise argparse.ArgumentTypeError(f"expected NAME=LOW,HIGH, not {quote(text)}")
+    return name, tuple(map(_number, _names(ends)))
 
 
 def _seconds(text: str) -> float:

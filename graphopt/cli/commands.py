@@ -5,10 +5,14 @@ from __future__ import annotations
 import textwrap
 from argparse import Namespace
 from dataclasses import asdict, astuple
+from pathlib import Path
 from typing import Any
 
 from graphopt import api
-from graphopt.accuracy.compare import CheckResult
+from graphopt.accuracy.compare import Tolerance
+from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.reducing import paths_for
+from graphopt.accuracy.results import CheckResult
 from graphopt.accuracy.verified import count_operators, optimize_verified
 from graphopt.cli.display import size, table
 from graphopt.cli.report import Report, feed_of, require_distinct, source_of, wrote
@@ -69,13 +73,23 @@ def optimize(arguments: Namespace) -> Report:
 
 
 def check(arguments: Namespace) -> Report:
-    feed = feed_of(arguments)
-    result = api.check(
-        source_of(arguments).model, arguments.other, backend=arguments.backend, feed=feed
-    )
+    from graphopt.accuracy.checking import Request, run_check
+
+    for path in paths_for(arguments.reduce) if arguments.reduce else ():
+        require_distinct(path, arguments.feed)
+    sizes = dict(arguments.input_shape), dict(arguments.dim)
+    wishes = Wishes(feed_of(arguments) or {}, *sizes, dict(arguments.range), arguments.seed)
+    tolerance = Tolerance(dict(arguments.rtol) or None, dict(arguments.atol) or None)
+    is_cut = arguments.inputs or arguments.outputs
+    source = source_of(arguments) if is_cut else Source(arguments.model, arguments.signature)
+    other = arguments.other and Source(arguments.other)
+    sides = source, other, arguments.backend, arguments.reference, arguments.ort_opt_level
+    result = run_check(Request(*sides, wishes, tolerance, arguments.float64, arguments.reduce))
     lines = [f"{'ok' if output.ok else 'DIFFERS':8}{output}" for output in result.outputs]
-    verdict = f"Checked: {result}." if result.ok else "The results differ."
-    return Report("\n".join([*lines, verdict]), _check_data(result), result.ok)
+    lines.append(f"Checked: {result}." if result.ok else "The results differ.")
+    lines += [f"First at {result.culprit}."] * (result.culprit is not None)
+    lines += [wrote(Path(path)) for path in result.reduced]
+    return Report("\n".join(lines), _check_data(result), result.ok)
 
 
 def run(arguments: Namespace) -> Report:

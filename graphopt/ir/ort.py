@@ -13,6 +13,12 @@ import onnx
 import onnx_ir as ir
 
 Session = Any
+LEVELS = {
+    "disable": "DISABLE_ALL",
+    "basic": "ENABLE_BASIC",
+    "extended": "ENABLE_EXTENDED",
+    "all": "ENABLE_ALL",
+}
 _NARROW = {
     f"tensor({dtype.name.lower()})": dtype
     for dtype in ir.DataType
@@ -20,14 +26,16 @@ _NARROW = {
 }
 
 
-def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
-    """With `optimize` off, ONNX Runtime runs the nodes as they are, which makes it a reference."""
+def open_session(
+    model: Path | bytes, *, level: str = "disable", provider: str = "CPUExecutionProvider"
+) -> Session:
+    """At the lowest level, ONNX Runtime runs the nodes as they are, which makes it a reference."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[level]}")
+    if level == "disable":
         # A reference runs once or twice, so preparing for many runs only costs time and memory.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -35,9 +43,7 @@ def open_session(model: Path | bytes, *, optimize: bool = False) -> Session:
     source = model if isinstance(model, bytes) else str(model)
     if not isinstance(model, bytes):
         options.add_session_config_entry("session.load_model_format", "ONNX")
-    return ort.InferenceSession(
-        source, options, providers=["CPUExecutionProvider"], enable_fallback=0
-    )
+    return ort.InferenceSession(source, options, providers=[provider], enable_fallback=0)
 
 
 @cache

@@ -84,6 +84,11 @@ class LoweredGraph:
         self.results = tuple(value.name or "" for value in graph.outputs)
 
     @property
+    def names(self) -> dict[int, str]:
+        """Of the tensors that are values of the graph."""
+        return {tensor.id: value.name or "" for value, tensor in self._by_value.items()}
+
+    @property
     def refusals(self) -> dict[ir.Node, str]:
         return {n: why for part in self.partitions.values() for n, why in part.reasons.items()}
 

@@ -110,8 +110,10 @@ class Planner:
             shape = (maker.workspaces[tensor.id],) if tensor.id in maker.workspaces else shape
             # The arena is laid out before the first step, and reused after the last.
             planned = symbols_of(*shape) <= graph.known_at_entry and tensor.id not in self._visible
-            buffers[tensor.id] = Buffer("arena" if planned else "own", tensor.dtype, shape)
+            buffers[tensor.id] = Buffer(
+                "arena" if planned else "own", tensor.dtype, shape, layout=tensor.layout
+            )
             if sharing := self._shared.get(tensor.id):
                 own = buffers[tensor.id]
-                own.layout, (own.shares, own.appends) = tensor.layout, sharing
+                own.shares, own.appends = sharing
         return buffers

@@ -29,7 +29,7 @@ class Source:
             raise GraphoptError(
                 f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"
             )
-        self.model, self._signature = model, signature
+        self.model, self.signature = model, signature
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
 
     @cached_property
@@ -41,12 +41,12 @@ class Source:
     def load(self, ends: Ends | None = None) -> ir.Model:
         """A sorted, valid copy that the caller may change. `ends` is for TensorFlow alone."""
         with about(self.path):
-            if self._signature is not None and "SavedModel" not in (self.tensorflow or ()):
+            if self.signature is not None and "SavedModel" not in (self.tensorflow or ()):
                 raise GraphoptError("only a TensorFlow SavedModel has signatures")
             if self.tensorflow:
                 from graphopt.parsers.tensorflow.reader import read_model
 
-                return read_model(*self.tensorflow, self._signature, ends or Ends())
+                return read_model(*self.tensorflow, self.signature, ends or Ends())
         if isinstance(self.model, onnx.ModelProto):
             return read_proto(with_valid_strings(self.model))
         if isinstance(self.model, ir.Model):

@@ -27,6 +27,7 @@ from graphopt.runtime.program import Program, assemble
 
 if TYPE_CHECKING:
     from graphopt.lowering.plan import Plan
+    from graphopt.lowering.planner import Planner
 
 _log = logging.getLogger("graphopt")
 
@@ -73,11 +74,16 @@ def kernel_program(
 
 
 def plan_for(model: ir.Model, launcher: Launcher, settings: Settings) -> Plan:
-    """Rewrites `model`. The interpreter compiles nothing, so it only estimates what fits."""
+    """Rewrites `model`."""
     from graphopt.lowering.planner import planner_for
 
-    verdict = _fits_when_promised if isinstance(launcher, GpuLauncher) else None
     planner = planner_for(model, fallback=settings.fallback, states=settings.states)
+    return plan_with(planner, launcher, settings)
+
+
+def plan_with(planner: Planner, launcher: Launcher, settings: Settings) -> Plan:
+    """The interpreter compiles nothing, so it only estimates what fits."""
+    verdict = _fits_when_promised if isinstance(launcher, GpuLauncher) else None
     return planner.plan(launcher.gpu, verdict, settings.tuned())
 
 

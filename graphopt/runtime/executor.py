@@ -17,7 +17,17 @@ from graphopt import progress
 from graphopt.ir.polynomial import Atom
 from graphopt.lowering.graph import KERNEL_TYPES
 from graphopt.lowering.loop_ir import FLOAT8S
-from graphopt.lowering.plan import ALIGNMENT, Body, Buffer, Control, Fallback, Launch, Plan, Task
+from graphopt.lowering.plan import (
+    ALIGNMENT,
+    Body,
+    Buffer,
+    Control,
+    Fallback,
+    Launch,
+    Plan,
+    Step,
+    Task,
+)
 from graphopt.runtime.bounds import Bounds, report_faults
 from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
@@ -27,6 +37,8 @@ from graphopt.runtime.tensors import as_result, is_torch, to_numpy, to_torch, to
 
 Watch = Callable[[Launch, Sizes, Work], None]
 """Is handed each launch, and must do its work."""
+Observer = Callable[[Step, str, Mapping[int, Any]], None]
+"""Is handed each step, the name of its kernel, and its results."""
 
 _REMEMBERED_SHAPES = 64
 _LARGEST_STAGED = 1 << 20
@@ -77,6 +89,19 @@ class Executor:
         with self.launcher.in_turn():
             return self._run(feed, {}, watch, donate)
 
+    def observe(self, feed: Mapping[str, Any], observer: Observer) -> None:
+        """Runs the plan, and shows the observer what each step has written."""
+        values = self._given(feed)
+        with self.launcher.in_turn():
+            self._place_presents(values, sizes := self._begin(values, {}), False)
+            self._run_steps(values, sizes, None, observer)
+
+    def _given(self, feed: Mapping[str, Any]) -> dict[int, Any]:
+        inputs = {
+            n: self._upload(x, feed[x.name]) for n, x in self._inputs.items() if x.name in feed
+        }
+        return self._stored | inputs
+
     def _run(
         self,
         feed: Mapping[str, Any],
@@ -84,10 +109,7 @@ class Executor:
         watch: Watch | None,
         donate: bool = False,
     ) -> dict[str, Any]:
-        values = dict(self._stored)
-        values |= {
-            n: self._upload(b, feed[b.name]) for n, b in self._inputs.items() if b.name in feed
-        }
+        values = self._given(feed)
         if watch or self._fallbacks or self._bodies:
             self._place_presents(values, sizes := self._begin(values, outer), donate)
             self._run_steps(values, sizes, watch)
@@ -132,7 +154,13 @@ class Executor:
             self._arena = self._arena.new_empty(needed)
         return sizes
 
-    def _run_steps(self, values: dict[int, Any], sizes: Sizes, watch: Watch | None) -> None:
+    def _run_steps(
+        self,
+        values: dict[int, Any],
+        sizes: Sizes,
+        watch: Watch | None,
+        observer: Observer | None = None,
+    ) -> None:
         def run_body(body: Body, feed: Mapping[str, Any]) -> dict[str, Any]:
             return self._bodies[id(body)]._run(feed, sizes.symbols, watch)
 
@@ -151,6 +179,9 @@ class Executor:
                     made = dict(zip(step.writes, found))
                 sizes.learn(plan.buffers, made)
                 values |= {n: self._upload(plan.buffers[n], value) for n, value in made.items()}
+            if observer is not None:
+                kernel = step.pick(sizes)[0].kernel.name if isinstance(step, Task) else ""
+                observer(step, kernel, {n: self._in_graph_order(n, values[n]) for n in step.writes})
             for number in set(step.reads) - results:
                 if self._last_read[number] == time:
                     del values[number]
@@ -229,6 +260,10 @@ class Executor:
         value = to_torch(value, self.launcher.device)
         return (value if buffer.layout is None else value.permute(buffer.layout)).contiguous()
 
+    def _in_graph_order(self, number: int, value: Any) -> Any:
+        layout = self.plan.buffers[number].layout
+        return value.permute([layout.index(x) for x in range(len(layout))]) if layout else value
+
     def _outputs(self, values: Mapping[int, Any], donate: bool) -> dict[str, Any]:
         """Each output owns its memory, even one that repeats an input, a weight or another."""
         outputs, seen = {}, set()
@@ -236,8 +271,8 @@ class Executor:
             value = values[number]
             if number in seen or self.plan.buffers[number].storage in ("input", "weight"):
                 value = value.clone() if is_torch(value) else copy.deepcopy(value)
-            if layout := self.plan.buffers[number].layout:
-                value = value.permute([layout.index(axis) for axis in range(len(layout))])
+            if self.plan.buffers[number].layout:
+                value = self._in_graph_order(number, value)
                 value = value if donate else value.contiguous()
             outputs[name] = value
             seen.add(number)

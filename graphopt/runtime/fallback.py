@@ -63,7 +63,7 @@ def _type_of(value: Any) -> onnx.TypeProto:
 
 def _open(model: Path | bytes, subject: str) -> Session:
     try:
-        return open_session(model, optimize=True)
+        return open_session(model, level="all")
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise UnsupportedError(f"ONNX Runtime cannot run {subject}: {cause(error)}") from None
 

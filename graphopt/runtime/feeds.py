@@ -41,7 +41,7 @@ class Signature:
     def __init__(self, ports: dict[str, Port], states: dict[str, str]) -> None:
         self.ports, self.states = ports, states
 
-    def validate(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def validate(self, feed: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
         """The feed, with Python numbers and lists made arrays. Arrays are never converted."""
         if not isinstance(feed, Mapping):
             raise GraphoptError("a feed is a dict from input names to tensors")
@@ -53,13 +53,15 @@ class Signature:
             if name not in self.ports:
                 raise GraphoptError(f"there is no input {quote(name)}; the inputs are {expected}")
         for name, port in self.ports.items():
-            if port.required and name not in feed:
+            if port.required and name not in feed and not partial:
                 raise GraphoptError(f"input {quote(name)} is missing; the inputs are {expected}")
         named: dict[int | str, tuple[int, str]] = {}
         return {name: self._tensor(name, value, named) for name, value in feed.items()}
 
-    def numpy_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: to_numpy(value) for name, value in self.validate(feed).items()}
+    def numpy_feed(self, feed: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
+        return {
+            name: to_numpy(value) for name, value in self.validate(feed, partial=partial).items()
+        }
 
     def _tensor(self, name: str, value: Any, named: dict[int | str, tuple[int, str]]) -> Any:
         dtype, shape, _ = self.ports[name]

@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.accuracy.compare import compare
+from graphopt.accuracy.compare import USUAL, compare
+from graphopt.accuracy.inputs import Wishes
 from graphopt.accuracy.reference import Reference
 from graphopt.parsers.onnx import read_proto
 from graphopt.passes import cleanup
@@ -14,7 +15,10 @@ from tests.support import MODELS, assert_equivalent, operators, parse
 
 
 def feeds(text, **weights):
-    return [feed for feed, _ in Reference(read_proto(parse(text, **weights))).cases()]
+    model = read_proto(parse(text, **weights))
+    return [
+        case.feed for case in Reference(None, model, USUAL).start(model, None, Wishes()).cases()
+    ]
 
 
 def test_two_runs_have_different_sizes_and_different_dims_differ():

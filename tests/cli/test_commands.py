@@ -48,7 +48,7 @@ def test_a_model_that_cannot_run_is_written_and_called_unchecked(tmp_path, graph
     )
     onnx.save(model, tmp_path / "in.onnx")
     result = graphopt_cli(tmp_path / "in.onnx", "-o", tmp_path / "out.onnx")
-    assert "UNCHECKED: ONNX Runtime cannot load the original" in result.out
+    assert "UNCHECKED: the original cannot be run: ONNX Runtime cannot load it" in result.out
     assert (result.status, operators(onnx.load(tmp_path / "out.onnx"))) == (0, "Op")
 
 
