@@ -28,3 +28,9 @@ REDUCTIONS = _names("""
     ReduceSum ReduceSumSquare
 """)
 QUANTIZERS = _names("DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
+FLAGS = _names("""
+    allowzero antialias ceil_mode count_include_pad exclude_outside exclusive fmod interleaved
+    is_causal keepdims largest new_axis noop_with_empty_axes reverse select_last_index
+    training_mode transA transB upper
+""")
+"""Attributes that are either on or off."""

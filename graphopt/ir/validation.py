@@ -42,6 +42,21 @@ def require_known_opset(model: ir.Model) -> None:
         )
 
 
+@cache
+def takes(op_type: str, opset: int, dtypes: tuple[ir.DataType | None, ...]) -> bool:
+    """Whether the opset has the operator for inputs of these types, as far as they are known."""
+    schema: Any = schema_of(op_type, opset)
+    if schema is None:
+        return False
+    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    kinds = [formal.type_str for formal in schema.inputs]
+    return all(
+        f"tensor({dtype.name.lower()})" in allowed.get(kind, [kind])
+        for dtype, kind in zip(dtypes, kinds + kinds[-1:] * len(dtypes))
+        if dtype
+    )
+
+
 @dataclass(frozen=True)
 class _Signature:
     inputs: range

@@ -54,7 +54,8 @@ class Builder(Analysis):
         self._constants: dict[tuple[ir.Graph, Hashable], ir.Value] = {}
         for graph in all_graphs(model.graph):
             for value in filter(is_weight, graph.initializers.values()):
-                if value.const_value and (key := small_tensor_key(value.const_value)):
+                tensor = value.const_value if use_count(value) else None
+                if tensor and (key := small_tensor_key(tensor)):
                     self._constants.setdefault((graph, key), value)
 
     @property

@@ -14,7 +14,8 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from graphopt import progress
-from graphopt.ir.nodes import op_of, subgraphs, use_count
+from graphopt.ir.nodes import is_add_n, op_of, subgraphs, use_count
+from graphopt.ir.validation import takes
 from graphopt.ir.weights import SMALL_BYTES, stored_bytes
 from graphopt.passes.builder import Builder
 from graphopt.passes.editing import can_become_output, is_output_stub, remove_dead, take_over
@@ -89,6 +90,8 @@ class Driver:
             if not self.may_fire(site):
                 continue
             outcome = rule.apply(b, *node.inputs)
+            if outcome is not None and not isinstance(outcome, Decline):
+                outcome = self._unspellable(node) or outcome
             if isinstance(outcome, Decline):
                 self._trace.declined(site, node, outcome.reason)
             elif outcome is not None and self._is_progress(pairs := _pairs(node, outcome)):
@@ -96,6 +99,16 @@ class Driver:
                 return self._commit(node, pairs)
             if b.new_nodes:
                 b.discard()
+        return None
+
+    def _unspellable(self, node: ir.Node) -> Decline | None:
+        """No rule may make an operator that the opset lacks for its types, but by inlining."""
+        b = self._b
+        if subgraphs(node) or (node.op_identifier() in b.model.functions and not is_add_n(node)):
+            return None
+        for new in (x for x in b.new_nodes if not x.domain and x.op_type != node.op_type):
+            if not takes(new.op_type, b.opset, tuple(map(b.dtype, new.inputs))):
+                return Decline(f"opset {b.opset} has no {new.op_type} for this type")
         return None
 
     def _is_progress(self, pairs: Mapping[ir.Value, ir.Value]) -> bool:

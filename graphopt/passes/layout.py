@@ -30,9 +30,10 @@ _TRANSPOSE, _RESHAPE, _PREFERENCE = 1 << 32, 1 << 16, 1
 """Costs. No number of one kind outweighs one of the kind before."""
 
 
-def choose_layout(b: Builder, trace: Trace) -> None:
-    """Each graph and rank is one rewrite."""
-    for graph in all_graphs(b.model.graph):
+def choose_layout(b: Builder, trace: Trace) -> bool:
+    """Each graph and rank is one rewrite. Returns whether there was any."""
+    before = len(trace.steps)
+    for graph in all_graphs(b.model.graph) if CHOOSE_LAYOUT not in b.options.skip else ():
         for rank in (3, 4, 5):
             perm = (0, rank - 1, *range(1, rank - 1))
             moved = _Choice(b, graph, perm).channels_first()
@@ -41,6 +42,7 @@ def choose_layout(b: Builder, trace: Trace) -> None:
                 trace.fired(site, moved[0])
                 for node in moved:
                     _move(b, node, perm)
+    return len(trace.steps) > before
 
 
 class _Choice:

@@ -23,6 +23,7 @@ from graphopt.passes.rule import Exactness, Phase, Rule
 from graphopt.passes.rules import RULES
 from graphopt.passes.trace import Trace
 
+_MOST_ROUNDS = 4
 _log = logging.getLogger("graphopt")
 
 
@@ -56,8 +57,12 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
         _rewrite(builder, trace, phase)
         if phase is Phase.SIMPLIFY:
             builder.rule_out_small_inputs()
-            if CHOOSE_LAYOUT not in options.skip:
-                choose_layout(builder, trace)
+            choose_layout(builder, trace)
+    # What the rules have cleared away may open up another choice.
+    for _ in range(_MOST_ROUNDS):
+        if not any([builder.rule_out_small_inputs(), choose_layout(builder, trace)]):
+            break
+        _rewrite(builder, trace, max(Phase))
     if options.fp16:
         convert_to_half(builder)
         builder = prepare(model, options)

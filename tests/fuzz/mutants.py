@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
 
+from graphopt.ir.ops import FLAGS
 from tests.support import ROOT, make_feed, parse, run
 
 KIN = [
@@ -57,6 +58,15 @@ class Mutant:
                 for output in changed.graph.output:
                     output.ClearField("type")
                 self.rng.choice(changes)(changed.graph, changed)
+                context = onnx.checker.C.CheckerContext()
+                context.ir_version, context.opset_imports = (
+                    10,
+                    {x.domain: x.version for x in changed.opset_import},
+                )
+                for node in (
+                    x for x in changed.graph.node if not any(a.HasField("g") for a in x.attribute)
+                ):
+                    onnx.checker.check_node(node, context)
                 onnx.shape_inference.infer_shapes(changed, check_type=True, strict_mode=True)
                 run(changed, make_feed(changed, (4,)))
                 model, left = changed, left - 1
@@ -125,7 +135,7 @@ class Mutant:
             self.rng.shuffle(found.ints)
             found.ints[0] += self.rng.choice([0, 0, 1, -1])
         elif found.type == AttributeProto.INT:
-            found.i += self.rng.choice([1, -1])
+            found.i = 1 - found.i if name in FLAGS else found.i + self.rng.choice([1, -1])
         else:
             node.attribute.remove(found)
 

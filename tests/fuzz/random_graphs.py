@@ -85,7 +85,7 @@ class Generator:
         return self.node(op, x, axes=axes, **attributes)
 
     def axis(self, value):
-        return self.rng.randrange(-value.ndim, value.ndim)
+        return self.rng.randrange(-value.ndim if self.opset >= 11 else 0, value.ndim)
 
     def operand(self, value):
         if self.rng.random() < 0.4:
@@ -192,7 +192,9 @@ class Generator:
             bounds[self.rng.randint(0, 1)] = self.node(
                 "Sub", self.size_of(self.pick()), self.constant([self.rng.randint(0, 2)])
             )
-        step = self.constant([self.rng.choice([1, 1, 1, 2, -1])])
+        # ONNX Runtime and the specification disagree on stepping back to the largest end.
+        is_open = any(x.name == bounds[1] and numpy_helper.to_array(x) == MAX for x in self.weights)
+        step = self.constant([self.rng.choice([1, 1, 1, 2, 2 if is_open else -1])])
         return self.node("Slice", x, *bounds, self.constant([self.axis(value)]), step)
 
     def step_concat(self, x, value):
@@ -332,5 +334,7 @@ def valid_feeds(model):
                     )
                     <= 1
                 )
+            for node in (x for x in model.graph.node if x.op_type.startswith("AddN")):
+                assert len({feed[name].shape for name in node.input if name in feed}) <= 1
             valid.append(feed)
     return valid

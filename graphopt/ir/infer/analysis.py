@@ -20,6 +20,7 @@ from graphopt.ir.infer.elementwise import add_n
 from graphopt.ir.infer.registry import INFERENCES, Result
 from graphopt.ir.infer.standard import infer_by_schema
 from graphopt.ir.nodes import attr, is_add_n, made_by, op_of, opset_of, reads, schema_of, subgraphs
+from graphopt.ir.ops import FLAGS
 from graphopt.ir.polynomial import Atom, Dim, Expr, low, substitute, symbols_of
 
 _LONGEST_SIZE = 400
@@ -120,6 +121,9 @@ class Analysis(Facts):
             return add_n(self, node)
         if not self.is_understood(node):
             return []
+        for name in FLAGS.intersection(node.attributes.data):
+            if attr(node, name) not in (0, 1, None):  # Runtimes read other numbers differently.
+                raise ShapeConflict(f"{name} must be 0 or 1")
         if inference := INFERENCES.get(op_of(node)):
             return inference(self, node)
         schema = schema_of(node.op_type, self.opset)

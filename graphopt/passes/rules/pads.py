@@ -7,6 +7,7 @@ import math
 import onnx_ir as ir
 
 from graphopt.ir import forms
+from graphopt.ir.dims import at_most
 from graphopt.ir.nodes import attr, made_by, operand
 from graphopt.passes import spelling
 from graphopt.passes.builder import Builder
@@ -52,6 +53,8 @@ def pad_into_average_pool(b: Builder, x: ir.Value) -> Outcome:
         return pads
     if any(attr(node, "pads", ())) and not attr(node, "count_include_pad", 0):
         return Decline("the pool leaves its own padding out of the average")
+    if not all(at_most(1, size) for size in (b.shape(pad.inputs[0]) or (0,) * 3)[2:]):
+        return Decline("the input may be empty, which runtimes refuse to pool")
     if attr(node, "ceil_mode", 0) or any(
         p >= k for p, k in zip(pads, attr(node, "kernel_shape") * 2)
     ):
