@@ -16,7 +16,8 @@ import warnings
 from collections import Counter
 
 import numpy as np
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, NotImplemented as NotImplemented_
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
 import graphopt
 from graphopt.ir.serialize import to_proto

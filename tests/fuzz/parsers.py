@@ -23,8 +23,8 @@ import warnings
 import zipfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import ANY, patch
 
-import google_crc32c
 import onnx
 
 import graphopt
@@ -158,7 +158,7 @@ def fuzz_variables(folder, rng):
     )
     index = model / "variables" / "variables.index"
     index.write_bytes(damaged_bytes(index.read_bytes(), rng))
-    with unchecked_sums() if rng.random() < 0.5 else contextlib.nullcontext():
+    with patch.object(variables, "_masked", rng.choice([variables._masked, lambda _: ANY])):
         convert(model)
 
 

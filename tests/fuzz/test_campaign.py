@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz import campaign
+from tests.fuzz import campaign, parsers
 
 QUICK = {"optimizer": 600, "conversion": 200, "kernels": 150}
 
@@ -16,3 +16,8 @@ def test_random_graphs_keep_their_results(part, first):
         print("seed", seed)
         getattr(campaign, f"check_{part}")(seed, counts)
     assert counts["inputs"] > 25
+
+
+@pytest.mark.parametrize("first", range(0, 600, 60))
+def test_a_damaged_file_is_read_or_is_a_clear_error(first):
+    assert {parsers.fuzz(seed) for seed in range(first, first + 60)} == {True, False}
