@@ -81,7 +81,7 @@ IN_MODELS: list[tuple[str, str, int, str, Change]] = [
     ("minilm", "MatMul", 8, "a transposed weight", weight(1, np.transpose)),
     ("minilm", "Erf", 4, "another operator", operator("Tanh")),
     ("minilm", "Sub", 5, "swapped operands", swapped),
-    ("minilm", "Erf", 1, "a float16 overflow", in_float16),
+    ("minilm", "MatMul", 15, "a float16 overflow", in_float16),
     ("vit", "LayerNormalization", 0, "a wrong epsilon", attribute("epsilon", 1e-3)),
     ("vit", "LayerNormalization", 9, "a wrong axis", attribute("axis", 1)),
     ("resnet50", "Conv", 12, "a flipped kernel", weight(1, lambda w: w[..., ::-1] * 1.02)),
@@ -154,7 +154,7 @@ IN_OUR_PIPELINE: list[tuple[str, str | None, str, str, Callable[[], Any]]] = [
         "minilm",
         None,
         "a rule splits another axis",
-        *rule_fault("merge_sibling_matmuls", "Split", attribute("axis", 1)),
+        *rule_fault("merge_projections", "Split", attribute("axis", 1)),
     ),
     (
         "unet",
