@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy import precision
 from graphopt.accuracy.backends import Backend, Feed, Runner, all_nodes, onnx_runtime
-from graphopt.accuracy.compare import USUAL, Tolerance, compare, distance, why_vacuous
+from graphopt.accuracy.compare import Tolerance, compare, distance, why_vacuous
 from graphopt.accuracy.inputs import InputPlan, Wishes
 from graphopt.accuracy.results import CheckResult, OutputError, worst
 from graphopt.errors import GraphoptError, UnsupportedError, cause
@@ -118,7 +118,9 @@ class Reference:
         """The usual tolerance suits the most sensitive models. Others answer to their own noise."""
         want = self.cases()[number].wanted[name]
         error = compare(name, got, want, self.tolerance)
-        is_doubtful = error.ok and error.relative > _SURELY_ROUNDING and self.tolerance == USUAL
+        is_usual = self.tolerance.given_for(np.dtype("float32")) == [None, None]
+        is_doubtful = error.ok and error.relative > _SURELY_ROUNDING
+        is_doubtful = is_doubtful and is_usual and not self.tolerance.coarse
         if is_doubtful and getattr(want, "dtype", None) == np.float32 and name in self._noise:
             noise = self._noise[name]
             note = f"rounding moves it by only {noise:.2g}"

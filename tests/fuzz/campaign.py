@@ -6,6 +6,7 @@ Even seeds are grown from nothing, and odd ones are mutants of the rules' test g
 """
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import random
@@ -16,6 +17,7 @@ import warnings
 from collections import Counter
 
 import numpy as np
+import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
@@ -107,9 +109,9 @@ def check_optimizer(seed, counts):
         f"a second run changes more: {again}"
     )
     if options.target != "triton" and runs(before, reference):
-        session = runner(once, reference)
+        session = functools.cache(lambda: runner(once, reference))
         assert_agrees(
-            before, lambda feed: session.run(None, feed), counts, reference, options.fast_math
+            before, lambda feed: session().run(None, feed), counts, reference, options.fast_math
         )
 
 
@@ -121,8 +123,8 @@ def check_conversion(seed, counts):
         after = optimized(before, Options(opset=opset), counts)
         assert after.opset_import[0].version == opset
         if not reference and runs(before):
-            session = runner(after)
-            assert_agrees(before, lambda feed: session.run(None, feed), counts)
+            session = functools.cache(lambda: runner(after))
+            assert_agrees(before, lambda feed: session().run(None, feed), counts)
 
 
 def check_kernels(seed, counts):
@@ -194,6 +196,7 @@ def main(check, first, count):
 
 
 if __name__ == "__main__":
+    onnxruntime.set_default_logger_severity(4)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     rule_cases()

@@ -22,6 +22,7 @@ from graphopt.ir.infer.standard import infer_by_schema
 from graphopt.ir.nodes import attr, is_add_n, made_by, op_of, opset_of, reads, schema_of, subgraphs
 from graphopt.ir.ops import FLAGS
 from graphopt.ir.polynomial import Atom, Dim, Expr, low, substitute, symbols_of
+from graphopt.ir.validation import takes
 
 _LONGEST_SIZE = 400
 """A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
@@ -121,6 +122,11 @@ class Analysis(Facts):
             return add_n(self, node)
         if not self.is_understood(node):
             return []
+        dtypes = tuple(fact.dtype for fact in self._seen[node])
+        if ir.DataType.STRING in dtypes and not (
+            node.domain or takes(node.op_type, self.opset, dtypes)
+        ):
+            raise ShapeConflict("it does not take strings")
         for name in FLAGS.intersection(node.attributes.data):
             if attr(node, name) not in (0, 1, None):  # Runtimes read other numbers differently.
                 raise ShapeConflict(f"{name} must be 0 or 1")

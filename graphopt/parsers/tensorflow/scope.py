@@ -103,6 +103,8 @@ class Scope:
             return Missing.among(*inputs, _missing(node, str(error))) or ()
         except _Located:
             raise
+        except AttributeError:
+            raise _Located(f"{node}: an input or an attribute is of the wrong kind") from None
         except (
             GraphoptError,
             ShapeConflict,

@@ -110,6 +110,8 @@ def transpose_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outc
     common, count = Counter(perms).most_common(1)[0]
     if count < 2:
         return Decline("the pieces are each transposed differently")
+    if _moves_data(b, x, common) and not any(_moves_data(b, y, common) for y in b.node.outputs):
+        return Decline("only the whole tensor's Transpose would move data")
     axis = common.index(attr(b.node, "axis", 0) % len(common))
     pieces = spelling.split(b, b.Transpose(x, perm=common), axis, sizes)
     return {
@@ -118,6 +120,12 @@ def transpose_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outc
         else b.Transpose(piece, perm=list(map(common.index, perm)))
         for node, perm, piece in zip(readers, perms, pieces)
     }
+
+
+def _moves_data(b: Builder, x: ir.Value, perm: tuple[int, ...]) -> bool:
+    shape = b.shape(x)
+    order = [axis for axis in perm if shape is None or shape[axis] != 1]
+    return order != sorted(order)
 
 
 def _readers(b: Builder, op: str) -> list[ir.Node]:
