@@ -64,7 +64,8 @@ def _tokenizer(path: Path) -> Any:
             "this needs tokenizers; install graphopt's 'generate' extra"
         ) from None
     try:
-        return Tokenizer.from_file(str(path))
+        read = Tokenizer.from_file(str(path))
+        return read.compile() if hasattr(read, "compile") else read  # As tokenizers 1.0 needs.
     except Exception as error:  # It raises nothing more specific.
         where = printable(str(path))
         raise GraphoptError(f"{where}: cannot read the tokenizer: {cause(error)}") from None

@@ -7,6 +7,7 @@ directly, through API that Triton does not promise to keep.
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -50,6 +51,7 @@ class Interpreter:
         builder = interpreter.interpreter_builder
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), ExitStack() as stack:
             for change in (
+                warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # Of NaN.
                 patch.object(JITFunction, "__call__", _call_interpreted),
                 patch.object(builder, "options", replace(builder.options, **_OPTIONS)),
                 _checked("masked_load", reads, pointers_at=0, mask_at=1),

@@ -150,15 +150,21 @@ def runs(model, reference=False):
     return False
 
 
+def attempt(check, seed, counts):
+    try:
+        check(seed, counts)
+    except graphopt.GraphoptError as error:
+        if not re.search(RIGHTLY_REFUSED, str(error)):
+            raise
+        counts["invalid graphs that are refused"] += 1
+
+
 def work(check, seeds, pipe):
     for seed in seeds:
         counts, fault = Counter(graphs=1), ""
         try:
-            check(seed, counts)
+            attempt(check, seed, counts)
         except Exception as error:
-            if isinstance(error, graphopt.GraphoptError) and re.search(RIGHTLY_REFUSED, str(error)):
-                pipe.send((Counter({"invalid graphs that are refused": 1}), ""))
-                continue
             place = traceback.extract_tb(error.__traceback__)[-1][:2]
             fault = f"{type(error).__name__} {place} {' '.join(str(error).split())[:200]}"
         pipe.send((counts, fault))

@@ -14,7 +14,7 @@ def test_random_graphs_keep_their_results(part, first):
     counts = Counter()
     for seed in range(first, first + 25):
         print("seed", seed)
-        getattr(campaign, f"check_{part}")(seed, counts)
+        campaign.attempt(getattr(campaign, f"check_{part}"), seed, counts)
     assert counts["inputs"] > 25
 
 

@@ -50,3 +50,9 @@ def test_arithmetic_on_strings_is_left_alone():
         v=np.float32([1, 2]),
     )
     assert operators(graphopt.optimize(model, check=False)) == "Conv BatchNormalization"
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+def test_an_old_softmax_of_nothing_converts_to_the_opset_that_cannot_reshape_to_it(op):
+    before = parse(f"(float[N, 2, M] x) => (y) {{ y = {op}<axis = 1>(x) }}", 11)
+    assert_equivalent(before, graphopt.optimize(before, opset=13, check=False))

@@ -23,6 +23,7 @@ from graphopt.ir.nodes import (
     use_count,
 )
 from graphopt.ir.ops import REDUCTIONS
+from graphopt.ir.polynomial import low
 from graphopt.passes import spelling
 from graphopt.passes.builder import Builder
 
@@ -115,13 +116,13 @@ def _pad(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
 @_adapts("Clip", 11)
 def _clip(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
     known(old.dtype(node.inputs[0]), "the type")
-    low, high = (
+    least, most = (
         attr(node, name)
         if optional(node, index) is None
         else known(old.scalar(node.inputs[index]), "a bound")
         for index, name in ((1, "min"), (2, "max"))
     )
-    return spelling.clip(b, operand(node, 0), low, high)
+    return spelling.clip(b, operand(node, 0), least, most)
 
 
 @_adapts("TopK", 10)
@@ -152,6 +153,9 @@ def _softmax(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
         axes = forms.softmax_axes(old, node) or ()
         if len(axes) == 1:
             return b.op(op, x, axis=axes[0])
+        # Without `allowzero`, a size of 0 would copy another, or one that the flat form lacks.
+        if b.opset == 13 and not all(low(size) > 0 for size in (old.shape(x) or (0, 0))[1:]):
+            return _written_softmax(b, op, x, known(axes or None, "the rank"))
         flat = b.op(op, b.Flatten(x, axis=attr(node, "axis", 1)), axis=1)
         return b.Reshape(flat, b.Shape(x), allowzero=1 if b.opset >= 14 else None)
     (axis,), last = (
@@ -160,6 +164,14 @@ def _softmax(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
     )
     swap = [{axis: last, last: axis}.get(index, index) for index in range(last + 1)]
     return b.Transpose(b.op(op, b.Transpose(x, perm=swap), axis=last), perm=swap)
+
+
+def _written_softmax(b: Builder, op: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    if op == "Hardmax":
+        raise Refusal("over several axes of dynamic size, it needs opset 14")
+    shifted = b.Sub(x, spelling.with_axes(b, "ReduceMax", x, axes))
+    total = spelling.with_axes(b, "ReduceSum", powers := b.Exp(shifted), axes)
+    return b.Div(powers, total) if op == "Softmax" else b.Sub(shifted, b.Log(total))
 
 
 @_adapts("Resize", 10, 11, 13)

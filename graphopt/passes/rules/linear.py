@@ -202,7 +202,10 @@ def _scaled_weights(b: Builder, linear: ir.Node, scale: Array) -> ir.Value | Dec
         return Decline("the scale does not have one element for each output channel")
     if op.startswith("Conv"):
         factors = factors.reshape(factors.shape + (1,) * (len(shape) - 2))
-    work = factors.astype(np.float64 if tensor.dtype == ir.DataType.DOUBLE else np.float32)
+    with np.errstate(over="ignore"):
+        work = factors.astype(np.float64 if tensor.dtype == ir.DataType.DOUBLE else np.float32)
+    if (np.isinf(work) & np.isfinite(factors)).any():
+        return _OVERFLOWS
     # Weights stay unread unless their type, or the scale, leaves little room.
     moderate = ((abs(scale) < 1e8) & ((abs(scale) > 1e-16) | (scale == 0))).all()
     if tensor.dtype == ir.DataType.FLOAT16 or not moderate:
