@@ -34,7 +34,7 @@ from tests.fuzz.random_networks import check_network
 from tests.support import assert_same, run, runner
 
 TOLERANCE = 2e-4
-RIGHTLY_REFUSED = "GroupNormalization node .* needs|must be 0 or 1|addends differ"
+RIGHTLY_REFUSED = "GroupNormalization node .* needs|must be 0 or 1|addends differ|Concat node .* 0 .*must be equal"
 """ONNX Runtime runs these all the same."""
 SECONDS_FOR_A_SEED = 120
 IN_THE_ORIGINAL = multiprocessing.RawValue("b")

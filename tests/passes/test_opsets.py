@@ -29,6 +29,8 @@ def model(node, opset):
         ('y = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 2], mode = "edge">(x)', 10, [11, 19]),
         ("y = Clip<min = -0.5>(x)", 10, [13]),
         ("y = Clip(x, low)", 13, [10]),
+        ("z = Neg(low) y = Clip(x, z, low)", 13, [10]),
+        ("z = Neg(x) y = Max(x, z)", 13, [7]),
         ("y, i = TopK<k = 2>(x)", 9, [11]),
         ("y, i = TopK(x, two)", 11, [9]),
         ("y = Upsample<scales = [1.0, 1.0, 2.0, 3.0]>(x)", 7, [9, 10, 11, 19]),
@@ -75,6 +77,8 @@ def test_conversion_keeps_the_results(node, opset, targets):
         ),
         ("y = Slice(x, which, two, two, two)", 10, 9, "no steps"),
         ("i = Cast<to = 3>(x) y = Add(i, i)", 14, 13, "does not take INT8"),
+        ("y = Max(x, low)", 13, 7, "does not broadcast there"),
+        ("y = RMSNormalization<stash_type = 0>(x, w)", 23, 18, "no float type"),
         ("y = Abs(x)", 14, 99, "must be from 7"),
     ],
 )

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir import forms, stateful
-from graphopt.ir.facts import Facts, all_ints
+from graphopt.ir.facts import FLOATS, Facts, all_ints
 from graphopt.ir.nodes import (
     attr,
     attrs,
@@ -122,7 +122,17 @@ def _clip(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
         else known(old.scalar(node.inputs[index]), "a bound")
         for index, name in ((1, "min"), (2, "max"))
     )
+    if least is not None and most is not None:
+        least = min(least, most)  # The same result, and the old form refuses crossed bounds.
     return spelling.clip(b, operand(node, 0), least, most)
+
+
+@_adapts("Max Mean Min Sum", 8)
+def _variadic(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
+    shapes = set(map(old.shape, node.inputs))
+    if b.opset < 8 and node.inputs[1:] and (len(shapes) > 1 or None in shapes):
+        raise Refusal("it does not broadcast there")
+    return b.like(node, *node.inputs)
 
 
 @_adapts("TopK", 10)
@@ -272,7 +282,7 @@ def _written_norm(old: Facts, b: Builder, node: ir.Node) -> ir.Value:
         raise Refusal("its statistics are outputs")
     x, stash, axis = (
         operand(node, 0),
-        ir.DataType(attr(node, "stash_type", 1)),
+        _stash_type(node),
         attr(node, "axis", -1),
     )
     rank, dtype = known(old.rank(x), "the rank"), known(old.dtype(node.outputs[0]), "the type")
@@ -319,3 +329,9 @@ def _linear_attention(old: Facts, b: Builder, node: ir.Node) -> Sequence[ir.Valu
             inputs[index] = b.Reshape(repeated, b.constant([0, 0, heads * form.depth]))
         rest |= {"q_num_heads": heads, "kv_num_heads": heads}
     return b.make(node.op_type, inputs, rest, outputs=len(node.outputs))
+
+
+def _stash_type(node: ir.Node) -> ir.DataType:
+    if (number := attr(node, "stash_type", 1)) not in FLOATS:
+        raise Refusal("its stash_type is no float type")
+    return ir.DataType(number)
