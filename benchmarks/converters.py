@@ -20,7 +20,7 @@ from meter import cost_of
 from onnx import helper
 
 import graphopt
-from graphopt.accuracy.verified import count_operators
+from graphopt.ir.census import census_of
 from graphopt.ir.ort import open_session
 
 MODELS = ("EfficientNetB0", "MobileNetV2", "ResNet50")
@@ -47,7 +47,7 @@ def conversion(command: list[object], result: Path, arrays: Path) -> list[str]:
     (got,) = open_session(result).run(None, {"x:0": stored["x"]})
     if np.linalg.norm(got - stored["y"]) > 1e-3 * np.linalg.norm(stored["y"]):
         return ["wrong"] * 4
-    counts = count_operators(graphopt.load(result))
+    counts = census_of(graphopt.load(result)).operators
     return [str(counts.total()), str(counts["Transpose"]), f"{cost[0]:.1f}", f"{cost[1]:,.0f}"]
 
 

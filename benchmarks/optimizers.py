@@ -19,8 +19,8 @@ import onnx
 import onnxruntime
 from meter import cost_of
 
-from graphopt.accuracy.verified import count_operators
 from graphopt.api import load
+from graphopt.ir.census import census_of
 
 _BIN = Path(sys.executable).parent
 _ONNXSCRIPT = """import sys, onnx_ir, onnxscript.optimizer
@@ -53,7 +53,7 @@ def _session(path: Path, *, optimized: bool) -> onnxruntime.InferenceSession:
 
 
 def _agrees(original: Path, result: Path, feeds: list[dict[str, np.ndarray]]) -> bool:
-    quantized = "DynamicQuantizeLinear" in count_operators(load(original))
+    quantized = "DynamicQuantizeLinear" in census_of(load(original)).operators
     try:
         old, new = (_session(path, optimized=False) for path in (original, result))
         pairs = [pair for feed in feeds for pair in zip(old.run(None, feed), new.run(None, feed))]
@@ -85,7 +85,7 @@ def _measure(tool: str, model: Path) -> Score | None:
         if (cost := cost_of(command)) is None or not _agrees(model, result, feeds):
             return None
         speedup = _speedup(model, result, feeds[0]) if tool == "graphopt" else float("nan")
-        return Score(count_operators(load(result)).total(), *cost, speedup)
+        return Score(census_of(load(result)).operators.total(), *cost, speedup)
 
 
 def _best_peer(row: dict[str, Score | None], measure: str) -> float:

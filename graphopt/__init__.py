@@ -9,13 +9,23 @@ from graphopt.errors import BoundsError, GraphoptError, MismatchError, Unsupport
 from graphopt.version import __version__
 
 if TYPE_CHECKING:
-    from graphopt.api import CheckResult, Program, check, compile, load, optimize, save
+    from graphopt.api import (
+        CheckResult,
+        OptimizePass,
+        Program,
+        check,
+        compile,
+        load,
+        optimize,
+        save,
+    )
 
 __all__ = [
     "BoundsError",
     "CheckResult",
     "GraphoptError",
     "MismatchError",
+    "OptimizePass",
     "Program",
     "UnsupportedError",
     "__version__",
@@ -29,7 +39,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import onnx only when it is needed, so that `graphopt --help` is instant."""
-    if name in ("backend", "ops", "testing"):
+    if name in ("backend", "compat", "ops", "rewrite", "testing"):
         return importlib.import_module(f"graphopt.{name}")
     if name in __all__:
         return getattr(importlib.import_module("graphopt.api"), name)

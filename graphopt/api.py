@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -15,12 +14,12 @@ import onnx_ir as ir
 from graphopt.accuracy.compare import Tolerance
 from graphopt.accuracy.inputs import Wishes
 from graphopt.accuracy.results import CheckResult
-from graphopt.accuracy.verified import load_with, optimize_verified
+from graphopt.accuracy.verified import Job, load_with, optimize_verified
 from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
 from graphopt.ir import saving
-from graphopt.ir.serialize import to_proto
-from graphopt.parsers.source import ModelLike, Source
+from graphopt.ir.serialize import outline_of, to_proto
+from graphopt.parsers.source import Exported, ModelLike, Source, is_exported
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Rule
@@ -29,9 +28,9 @@ from graphopt.runtime.bundle import Bundle, is_bundle
 from graphopt.runtime.compiling import Settings, make_program
 from graphopt.runtime.program import Program
 
-__all__ = ["CheckResult", "Program", "check", "compile", "load", "optimize", "save"]
+__all__ = ["CheckResult", "OptimizePass", "Program", "check", "compile", "load", "optimize", "save"]
 Backend = Literal["auto", "triton", "onnxruntime"]
-_log = logging.getLogger("graphopt")
+_Program = TypeVar("_Program", bound=Exported)
 
 
 def load(
@@ -50,9 +49,15 @@ def load(
         return load_with(Source(Path(path), signature), ends)
 
 
-def save(model: ir.Model | onnx.ModelProto, path: PathLike) -> None:
-    """Write a model atomically. Weights go to `PATH.data` if they came that way or pass 2 GB."""
-    saving.save(model if isinstance(model, ir.Model) else Source(model).load(), path)
+def save(
+    model: ir.Model | onnx.ModelProto | Exported, path: PathLike, *, external_data: bool = False
+) -> None:
+    """Write a model atomically.
+
+    Weights go to `PATH.data` with `external_data`, if they came that way, or if they pass 2 GB.
+    """
+    graph = model if isinstance(model, ir.Model) else Source(model).load()
+    saving.save(graph, path, 0 if external_data else None)
 
 
 class _Settings(TypedDict, total=False):
@@ -66,6 +71,7 @@ class _Settings(TypedDict, total=False):
     dims: Mapping[str, int] | None
     inputs: Iterable[str]
     outputs: Iterable[str]
+    freeze: bool
     skip: Iterable[str]
     rules: Iterable[Rule]
     passes: Iterable[Pass]
@@ -77,6 +83,10 @@ def optimize(model: onnx.ModelProto, **settings: Unpack[_Settings]) -> onnx.Mode
 
 @overload
 def optimize(model: ir.Model | PathLike, **settings: Unpack[_Settings]) -> ir.Model: ...
+
+
+@overload
+def optimize(model: _Program, **settings: Unpack[_Settings]) -> _Program: ...
 
 
 def optimize(
@@ -92,11 +102,12 @@ def optimize(
     dims: Mapping[str, int] | None = None,
     inputs: Iterable[str] = (),
     outputs: Iterable[str] = (),
+    freeze: bool = False,
     skip: Iterable[str] = (),
     rules: Iterable[Rule] = (),
     passes: Iterable[Pass] = (),
-) -> ir.Model | onnx.ModelProto:
-    """A simpler model with the same results. The argument is left as it is.
+) -> ir.Model | onnx.ModelProto | Exported:
+    """A simpler model with the same results, of the argument's kind. That is left as it is.
 
     With `check`, both models run in ONNX Runtime on `feed` or on made-up inputs. A rewrite that
     changes the results is left out; if the original cannot run, a warning is logged. The other
@@ -107,11 +118,26 @@ def optimize(
     options = Options(
         target, opset, fp16, fast_math, tuple(rules), tuple(passes), frozenset(_names(skip))
     )
-    interface = Interface(input_shapes or {}, dims or {}, _names(inputs), _names(outputs))
-    result = optimize_verified(Source(model), options, interface, check=check, feed=feed)
-    if result.unchecked:
-        _log.warning("the result is unchecked: %s", result.unchecked)
+    ends = _names(inputs), _names(outputs)
+    interface = Interface(input_shapes or {}, dims or {}, *ends, freeze=freeze)
+    result = optimize_verified(Job(Source(model), options, interface, check, Wishes(feed or {})))
+    result.warn_if_unchecked()
+    if is_exported(model):
+        make: Any = type(model)
+        return make(result.model, getattr(model, "exported_program", None))
     return to_proto(result.model) if isinstance(model, onnx.ModelProto) else result.model
+
+
+class OptimizePass(ir.passes.FunctionalPass):
+    """`optimize` with these settings, as an `onnx_ir` pass."""
+
+    def __init__(self, **settings: Unpack[_Settings]) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        result = optimize(model, **self._settings)
+        return ir.passes.PassResult(result, modified=outline_of(result) != outline_of(model))
 
 
 def _names(given: Iterable[str]) -> list[str]:

@@ -60,6 +60,14 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     return f"; did you mean {quote(close[0])}?" if close else ""
 
 
+def sole_input(names: Sequence[str]) -> str:
+    """The input that a shape without a name is meant for."""
+    if len(names) != 1:
+        known = listing(list(map(quote, names))) or "none"
+        raise GraphoptError(f"a shape needs its input's name, as in NAME=1,3; there are {known}")
+    return names[0]
+
+
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Put `subject`, usually a file, in front of any GraphoptError raised inside."""

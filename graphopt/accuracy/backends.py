@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, cause, quote, suggestion
 from graphopt.ir.extras import copy_model
-from graphopt.ir.nodes import is_random, op_of, walk
+from graphopt.ir.nodes import all_nodes, is_random, op_of
 from graphopt.ir.ort import LEVELS, open_session, run_session
 from graphopt.ir.saving import write_scratch
 from graphopt.ir.serialize import to_proto
@@ -63,11 +63,6 @@ def backend_named(name: str, level: str = "disable") -> Backend:
         f"there is no backend {quote(name)} here; choose from {', '.join(choices)}"
         + suggestion(name, choices)
     )
-
-
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from walk(graph)
 
 
 def seeded(model: ir.Model) -> ir.Model:

@@ -53,6 +53,7 @@ class Wishes:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Both ends included."""
     seed: int = 0
+    runs: int = 2
 
 
 class InputPlan:
@@ -63,7 +64,7 @@ class InputPlan:
         self._wishes, self._given = wishes, signature.numpy_feed(wishes.feed, partial=True)
         missing = [n for n, x in signature.ports.items() if x.required and n not in self._given]
         self.is_given = bool(self._given) and not missing
-        self.runs = 1 if self.is_given else 2
+        self.runs = 1 if self.is_given else wishes.runs
         for name, (low, high) in wishes.ranges.items():
             if name not in missing or not -math.inf < low <= high < math.inf:
                 raise GraphoptError(f"there is no input {quote(name)} to draw from [{low}, {high}]")
@@ -80,14 +81,14 @@ class InputPlan:
         self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
 
     def attempts(self, run: int) -> Iterator[Feed]:
-        """Feeds for run 0 or 1, to be tried until the model accepts one."""
+        """Feeds for one run, to be tried until the model accepts one."""
         shapes = [described.shape for described in self._inputs]
         has_integers = any(described.dtype.is_integer() for described in self._inputs)
         masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
         shared = {size for i in self._inputs if i not in masked for size in i.shape}
         masks = {i.shape[-1] for i in masked} - shared
         for constant in (None, 1, 0) if has_integers else (None,):
-            for sizes in candidates(shapes, self._equalities, run, masks):
+            for sizes in candidates(shapes, self._equalities, run % 2, masks):
                 counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
                 too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
                 if sum(counts) <= _MOST_ELEMENTS and not too_long:

@@ -15,12 +15,12 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.accuracy import precision
-from graphopt.accuracy.backends import Backend, Feed, Runner, all_nodes, onnx_runtime
+from graphopt.accuracy.backends import Backend, Feed, Runner, onnx_runtime
 from graphopt.accuracy.compare import Tolerance, compare, distance, why_vacuous
 from graphopt.accuracy.inputs import InputPlan, Wishes
 from graphopt.accuracy.results import CheckResult, OutputError, worst
 from graphopt.errors import GraphoptError, UnsupportedError, cause
-from graphopt.ir.nodes import is_random, reads, subgraphs, walk
+from graphopt.ir.nodes import all_nodes, is_random, reads, subgraphs, walk
 
 PLAIN = onnx_runtime()
 _SURELY_ROUNDING = 2e-5

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from graphopt import progress
-from graphopt.accuracy.compare import Tolerance
+from graphopt.accuracy.compare import USUAL, Tolerance
 from graphopt.accuracy.inputs import Wishes
 from graphopt.accuracy.pipeline import guilty_rewrite
 from graphopt.accuracy.reference import Reference
 from graphopt.accuracy.results import CheckResult
 from graphopt.errors import MismatchError, UnsupportedError, about
 from graphopt.files import PathLike
-from graphopt.ir.nodes import op_of, opset_of, walk
-from graphopt.ir.saving import TEXT_FORMATS, staged, weight_bytes
+from graphopt.ir.census import Census, census_of
+from graphopt.ir.nodes import opset_of
+from graphopt.ir.saving import TEXT_FORMATS, staged
 from graphopt.parsers.source import Source
 from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.passes.interface import Interface
@@ -33,74 +31,70 @@ _MOST_FAULTS = 8
 _log = logging.getLogger("graphopt")
 
 
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    options: Options = field(default_factory=Options)
+    interface: Interface = field(default_factory=Interface)
+    check: bool = True
+    wishes: Wishes = field(default_factory=Wishes)
+    tolerance: Tolerance = USUAL
+    output: PathLike | None = None
+    inline_limit: int | None = None
+    """More bytes of weights than this go to a file of their own."""
+    sketches: bool = False
+
+    def load(self) -> ir.Model:
+        return load_with(self.source, self.interface)
+
+
 @dataclass
 class Optimized:
     model: ir.Model
-    before: Counter[str]
-    bytes_before: int
+    before: Census
     trace: Trace
     check: CheckResult | None = None
     unchecked: str = ""
     """Why there is no check, if one was asked for."""
     left_out: list[Step] = field(default_factory=list)
 
-
-def count_operators(model: ir.Model) -> Counter[str]:
-    """Nodes by operator, nested ones and function bodies included, Constant left out."""
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    counts = Counter(op_of(node) for graph in graphs for node in walk(graph))
-    del counts["Constant"]
-    return counts
+    def warn_if_unchecked(self) -> None:
+        if self.unchecked:
+            _log.warning("the result is unchecked: %s", self.unchecked)
 
 
 def load_with(source: Source, interface: Interface) -> ir.Model:
     """A TensorFlow graph is cut before it is converted, since what is cut off may not convert."""
-    if not source.tensorflow:
-        return interface.apply(source.load())
-    model = source.load(Ends(interface.inputs, interface.outputs, interface.input_shapes))
-    return Interface(dims=interface.dims).apply(model)
-
-
-def optimize_verified(
-    source: Source,
-    options: Options,
-    interface: Interface,
-    *,
-    check: bool,
-    feed: Mapping[str, Any] | None = None,
-    output: PathLike | None = None,
-) -> Optimized:
-    """The result is saved to `output` only once that very file has passed the check."""
-
-    def load() -> ir.Model:
-        return load_with(source, interface)
-
-    progress.report("reading")
     with about(source.path):
-        if output is not None:
-            source.require_apart(output)
-        model, reference = load(), None
-        if check:
-            file = None if interface else source.binary_file
-            reference = Reference(load, model, Tolerance(coarse=options.fp16))
-            reference.start(model, file, Wishes(feed or {}))
-        return _optimize_until_right(model, load, options, reference, output)
+        if not source.tensorflow:
+            return interface.apply(source.load())
+        model = source.load(Ends(interface.inputs, interface.outputs, interface.input_shapes))
+        return replace(interface, inputs=(), outputs=(), input_shapes={}).apply(model)
 
 
-def _optimize_until_right(
-    model: ir.Model,
-    load: Callable[[], ir.Model],
-    options: Options,
-    reference: Reference | None,
-    output: PathLike | None,
-) -> Optimized:
-    """`load` gives a fresh copy of `model` for each further attempt."""
-    before, original_opset = (count_operators(model), weight_bytes(model)), opset_of(model)
+def optimize_verified(job: Job) -> Optimized:
+    """The result is saved only once that very file has passed the check."""
+    progress.report("reading")
+    with about(job.source.path):
+        if job.output is not None:
+            job.source.require_apart(job.output)
+        model, reference = job.load(), None
+        if job.check:
+            file = None if job.interface else job.source.binary_file
+            reference = Reference(job.load, model, replace(job.tolerance, coarse=job.options.fp16))
+            reference.start(model, file, job.wishes)
+        return _optimize_until_right(job, model, reference)
+
+
+def _optimize_until_right(job: Job, model: ir.Model, reference: Reference | None) -> Optimized:
+    load, options = job.load, job.options
+    before, original_opset = census_of(model), opset_of(model)
     left_out: list[Step] = []
     try:
         while True:
-            result = Optimized(model, *before, optimize_in_place(model, options), left_out=left_out)
-            if _deliver(result, reference, output):
+            trace = optimize_in_place(model, options, Trace(sketches={} if job.sketches else None))
+            result = Optimized(model, before, trace, left_out=left_out)
+            if _deliver(job, result, reference):
                 return result
             assert reference is not None
             if lower := _opset_that_loads(options, result, original_opset):
@@ -129,10 +123,10 @@ def _optimize_until_right(
         raise
 
 
-def _deliver(result: Optimized, reference: Reference | None, output: PathLike | None) -> bool:
-    if output is None:
+def _deliver(job: Job, result: Optimized, reference: Reference | None) -> bool:
+    if job.output is None:
         return _passes(result, reference, None)
-    with staged(result.model, output) as files:
+    with staged(result.model, job.output, job.inline_limit) as files:
         binary = files.path.suffix not in TEXT_FORMATS
         if passed := _passes(result, reference, files.path if binary else None):
             files.commit()

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from graphopt import progress
 from graphopt.errors import printable
 
 _QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0
+_COLOURS = {"red": "1;31", "green": "32", "yellow": "33"}
 
 
 class _Status(logging.Handler):
@@ -46,7 +49,9 @@ class _Status(logging.Handler):
                 self._write(line + "\n")
 
     def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
+        label = (
+            paint("warning: ", "yellow", sys.stderr) if record.levelno >= logging.WARNING else ""
+        )
         self._write(f"graphopt: {label}{printable(record.getMessage())}\n")
 
     def clear(self) -> None:
@@ -61,11 +66,13 @@ class _Status(logging.Handler):
 
 
 @contextmanager
-def showing_status(*, trace: bool) -> Iterator[None]:
+def showing_status(*, trace: bool, quiet: bool) -> Iterator[None]:
     status, logger = _Status(), logging.getLogger("graphopt")
     level = logger.level
     logger.addHandler(status)
-    logger.setLevel(logging.DEBUG if trace else logging.INFO)
+    logger.setLevel(logging.DEBUG if trace else logging.WARNING if quiet else logging.INFO)
+    if quiet:
+        status.finished.set()
     drawer = threading.Thread(target=status.keep_drawing, daemon=True)
     drawer.start()
     try:
@@ -89,8 +96,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     )
 
 
-def size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+def paint(text: str, colour: str, stream: TextIO | None = None) -> str:
+    """Only on a terminal that is known to take colours. `stream` is standard output by default."""
+    environment = os.environ
+    is_able = environment.get("TERM", "dumb") != "dumb" or "WT_SESSION" in environment
+    is_wanted = is_able and not environment.get("NO_COLOR") and (stream or sys.stdout).isatty()
+    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if is_wanted else text

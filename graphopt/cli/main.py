@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import gc
 import importlib
+import io
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from graphopt.cli.arguments import parse
+from graphopt.cli.display import paint, showing_status
 from graphopt.cli.startup import import_onnx_ir_without_sympy
 from graphopt.errors import GraphoptError, MismatchError
 
 DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-_MODULES = {"generate": "generate", **dict.fromkeys(("compile", "doctor", "tune"), "rocm_commands")}
 
 
 def run() -> None:
     """Run as a process of its own, which can do without Python's housekeeping."""
     # A graph is many small linked objects that live to the end, so collecting only costs time.
     gc.set_threshold(200_000, 50, 1000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most of Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:
         status = DONE
+    except KeyboardInterrupt:  # A second one, or one while the result is printed.
+        status = INTERRUPTED
     sys.stderr.flush()
     os._exit(status)
 
@@ -35,26 +39,27 @@ def main(argv: Sequence[str]) -> int:
     try:
         arguments = parse(argv)
         import_onnx_ir_without_sympy()
-        from graphopt.cli.display import showing_status
-
-        with showing_status(trace=getattr(arguments, "trace", False)):
-            report = _implementation(arguments.command)(arguments)
+        with showing_status(trace=getattr(arguments, "trace", False), quiet=arguments.quiet):
+            # Only one command is imported, so that the optimizer does not wait for the compiler.
+            command = importlib.import_module(f"graphopt.cli.commands.{arguments.command}")
+            outcome = command.main(arguments)
     except GraphoptError as error:
-        print(f"graphopt: error: {error}", file=sys.stderr)
+        print(f"graphopt: {paint('error:', 'red', sys.stderr)} {error}", file=sys.stderr)
         if "--json" in argv:
             print(json.dumps({"error": str(error)}))
         return DIFFERENT if isinstance(error, MismatchError) else BAD_INPUT
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, ImportError) as error:
+        # An extension module that is interrupted as it loads calls that an ImportError.
+        if not any(
+            isinstance(x, KeyboardInterrupt) for x in (error, error.__cause__, error.__context__)
+        ):
+            raise
         print("graphopt: interrupted", file=sys.stderr)
         if "--json" in argv:
             print(json.dumps({"error": "interrupted"}))
         return INTERRUPTED
-    print(json.dumps(report.data) if arguments.json else report.text)
-    return DONE if report.ok else DIFFERENT
-
-
-def _implementation(command: str) -> Callable[[Any], Any]:
-    """Only its own module is imported, so that the optimizer does not wait for the compiler."""
-    module = _MODULES.get(command, "commands")
-    functions = vars(importlib.import_module(f"graphopt.cli.{module}"))
-    return functions.get(command) or functions[f"{command}_"]
+    if arguments.json:
+        print(json.dumps(outcome.data))
+    elif not (arguments.quiet and outcome.is_receipt):
+        print(outcome.text)
+    return DONE if outcome.ok else DIFFERENT

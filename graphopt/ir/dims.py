@@ -60,6 +60,16 @@ def plainly(text: object) -> str:
     return re.sub(r"(?<=[\w'])!\d+", "", str(text))
 
 
+def spelled_size(size: Dim, longest: int = 24) -> str:
+    """A question mark stands for a formula that is too long, or that has unnamed sizes."""
+    text = plainly(size).replace("+ -1*", "- ").replace("+ -", "- ")
+    return "?" if "?" in text or (len(text) > longest and declarable(size) is None) else text
+
+
+def spelled_shape(shape: Shape | None) -> str:
+    return "" if shape is None else f"[{', '.join(map(spelled_size, shape))}]"
+
+
 class Operation(Atom):
     """A function of other sizes that is not a polynomial."""
 

@@ -114,6 +114,12 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from walk(inner)
 
 
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Those of its functions too."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from walk(graph)
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return [graph, *(inner for node in walk(graph) for inner in subgraphs(node))]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -15,10 +15,10 @@ import onnx_ir as ir
 
 from graphopt import progress
 from graphopt.files import PathLike, output_path, publish, staging_folder
+from graphopt.ir.census import weight_bytes
 from graphopt.ir.extras import extras_of
-from graphopt.ir.nodes import all_graphs, walk
 from graphopt.ir.serialize import to_proto
-from graphopt.ir.weights import SMALL_BYTES, SparseTensor, Tensor, chunks, stored_bytes
+from graphopt.ir.weights import SMALL_BYTES, SparseTensor, Tensor, chunks, let_go_of
 from graphopt.ir.wire import field_header
 
 TEXT_FORMATS = {
@@ -38,36 +38,34 @@ _PAGE_BYTES = 4096
 _GRAPH_FIELD, _INITIALIZER_FIELD, _RAW_DATA_FIELD = 7, 5, 9
 
 
-def save(model: ir.Model, path: PathLike) -> None:
-    with staged(model, path) as files:
+def save(model: ir.Model, path: PathLike, inline_limit: int | None = None) -> None:
+    with staged(model, path, inline_limit) as files:
         files.commit()
 
 
 @contextmanager
-def staged(model: ir.Model, path: PathLike) -> Iterator[StagedModel]:
-    """Write the model beside `path`, where it can be tried out before `commit` moves it there."""
+def staged(
+    model: ir.Model, path: PathLike, inline_limit: int | None = None
+) -> Iterator[StagedModel]:
+    """Write the model beside `path`, where it can be tried out before `commit` moves it there.
+
+    Weights of more than `inline_limit` bytes in all get a file of their own.
+    """
     destination = output_path(path)
     with staging_folder(destination) as folder:
-        yield StagedModel(model, folder, destination)
+        yield StagedModel(model, folder, destination, inline_limit)
 
 
 def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
     """Write the model into a private folder, for a runtime to load."""
-    return StagedModel(model, folder, folder / "model.onnx", separate_weights).path
-
-
-def weight_bytes(model: ir.Model) -> int:
-    tensors = [v.const_value for g in all_graphs(model.graph) for v in g.initializers.values()]
-    for node in walk(model.graph):
-        tensors += [a.value for a in node.attributes.values() if a.type is ir.AttributeType.TENSOR]
-    return sum(stored_bytes(tensor) for tensor in tensors if tensor is not None)
+    return StagedModel(model, folder, folder / "model.onnx", 0 if separate_weights else None).path
 
 
 class StagedModel:
     """A model file, and its weights file if it has one, written but not yet in place."""
 
     def __init__(
-        self, model: ir.Model, folder: Path, destination: Path, separate_weights: bool = False
+        self, model: ir.Model, folder: Path, destination: Path, inline_limit: int | None
     ) -> None:
         self.path = folder / destination.name
         self._destination = destination
@@ -75,7 +73,8 @@ class StagedModel:
         self._total, self._written = weight_bytes(model), 0
         self._external: list[onnx.TensorProto] = []
         self._weights_name: str | None = None
-        if separate_weights or self._extras.weight_files or self._total > INLINE_LIMIT:
+        limit = INLINE_LIMIT if inline_limit is None else min(inline_limit, INLINE_LIMIT)
+        if self._extras.weight_files or self._total > limit:
             self._write_with_weights_file(model)
         elif destination.suffix in TEXT_FORMATS:
             self._write_message(to_proto(model))
@@ -85,15 +84,18 @@ class StagedModel:
     def commit(self) -> None:
         """Move the weights into place under a name that nothing uses, then the model."""
         if self._weights_name is None:
-            publish(self.path, self._destination)
+            self._publish_model()
             return
         usual = self._destination.with_name(f"{self._destination.name}.data")
         weights = self._destination.with_name(self._weights_name)
         reclaim = weights != usual and self._is_superseded(usual)
         publish(self.path.with_name(weights.name), weights, durable=self._destination.exists())
-        publish(self.path, self._destination)
+        self._publish_model()
         if reclaim:
             self._move_weights(weights, usual)
+
+    def _publish_model(self) -> None:
+        _freeing(self._destination, lambda: publish(self.path, self._destination))
 
     def _write_inline(self, model: ir.Model) -> None:
         """Write the graph's message, and append each large initializer's bytes straight to it."""
@@ -183,12 +185,20 @@ class StagedModel:
         for message in self._external:
             message.external_data[0].value = usual.name
         with suppress(OSError):  # The model is saved already; at worst the numbered name stays.
-            usual.unlink()
+            _freeing(usual, usual.unlink)
             shutil.copyfile(weights, copy)  # onnx refuses a weights file that has a hard link.
             self._write_message(self._proto)
             publish(copy, usual, durable=True)
             publish(self.path, self._destination)
             weights.unlink()
+
+
+def _freeing(path: Path, change: Callable[[], None]) -> None:
+    try:
+        change()
+    except PermissionError:
+        let_go_of(path)
+        change()
 
 
 def _is_large(tensor: Tensor) -> bool:

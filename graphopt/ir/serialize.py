@@ -11,7 +11,7 @@ from onnx_ir import serde
 
 from graphopt.ir.extras import ANNOTATION_KEY, VerbatimType, extras_of
 from graphopt.ir.nodes import defined_values
-from graphopt.ir.weights import ProtoTensor, SparseTensor, Tensor
+from graphopt.ir.weights import SMALL_BYTES, ProtoTensor, SparseTensor, Tensor, stored_bytes
 
 PlaceData = Callable[[onnx.TensorProto, Tensor], bool]
 """May store a tensor's bytes outside the message; says whether it did."""
@@ -218,3 +218,8 @@ def _opsets(proto: onnx.ModelProto | onnx.FunctionProto, opsets: Mapping[str, in
 
 def _encoded(text: str | bytes) -> bytes:
     return text.encode() if isinstance(text, str) else bytes(text)
+
+
+def outline_of(model: ir.Model) -> onnx.ModelProto:
+    """The model without the bytes of its large tensors, to tell cheaply whether it has changed."""
+    return to_proto(model, lambda _, tensor: stored_bytes(tensor) > SMALL_BYTES)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +25,7 @@ SMALL_BYTES = 1024
 """Tensors up to this size are read freely, and are stored inside the model file."""
 
 _DEEPEST_RECIPE = 16
+_HELD: weakref.WeakSet[WeightFile] = weakref.WeakSet()
 
 
 class WeightFile:
@@ -45,6 +48,18 @@ class WeightFile:
         if self._held is None:
             self._held = self.path.open("rb")
             weakref.finalize(self, self._held.close)
+            _HELD.add(self)
+
+    def move_to_a_copy(self) -> None:
+        assert self._held is not None
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        with self._lock, self._held as original:
+            original.seek(0)
+            shutil.copyfileobj(original, copy, CHUNK_BYTES)
+            copy.flush()
+            self._held, self._identity = copy, _identity(os.fstat(copy.fileno()))
+        _HELD.discard(self)
 
     def read(self, offset: int, length: int) -> Array:
         data = np.empty(length, np.uint8)
@@ -64,6 +79,13 @@ class WeightFile:
         file.seek(self._start + offset)
         if _identity(os.fstat(file.fileno())) != self._identity or file.readinto(data) < len(data):
             raise OSError("the file changed after the model was loaded")
+
+
+def let_go_of(path: Path) -> None:
+    """Windows neither replaces nor deletes an open file. The tensors in it stay readable."""
+    for file in list(_HELD):
+        if file.path.resolve() == path.resolve():
+            file.move_to_a_copy()
 
 
 class _Deferred(ir._core.TensorBase):

@@ -18,6 +18,7 @@ from graphopt.lowering.graph import KERNEL_TYPES, LoweredGraph
 from graphopt.lowering.plan import Guard
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.trace import Trace
 
 _DOMAIN = "graphopt.expanded"
 _DEEPEST = 4
@@ -25,10 +26,10 @@ _NEVER_WORTH_IT = frozenset({"Bernoulli", "Range", "SequenceMap"})
 """Their bodies hold nothing that a kernel could do."""
 
 
-def lower_with_expansion(model: ir.Model) -> LoweredGraph:
+def lower_with_expansion(model: ir.Model, trace: Trace | None = None) -> LoweredGraph:
     """Rewrites `model`. A body may itself use functions, so this takes a few rounds."""
     for depth in range(_DEEPEST + 1):
-        optimize_in_place(model, Options(target="triton"))
+        optimize_in_place(model, Options(target="triton"), trace)
         facts = analyze(model)
         bounds = facts.rule_out_small_inputs()
         graph = LoweredGraph(facts, model.graph)

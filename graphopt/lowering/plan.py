@@ -100,6 +100,10 @@ class Task:
     """The product, if tuned tables can name it. The measure is then its M."""
     checks: tuple[str, ...] = ()
     """What each part of a bounds check looks at. It writes its findings, and then its tally."""
+    origins: tuple[str, ...] = ()
+    """The nodes that it fuses. A bundle keeps neither these nor the notes."""
+    notes: tuple[str, ...] = ()
+    """Each fusion that was refused, and why."""
 
     @property
     def launches(self) -> list[Launch]:

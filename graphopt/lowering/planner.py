@@ -23,15 +23,20 @@ from graphopt.lowering.partitions import fallback_step
 from graphopt.lowering.plan import Body, Buffer, Control, Fallback, Plan, Step
 from graphopt.lowering.sharing import share_memory
 from graphopt.lowering.tasks import Fits, Job, KernelTable, TaskMaker
+from graphopt.passes.trace import Trace
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 
 
 def planner_for(
-    model: ir.Model, *, fallback: bool, states: Mapping[str, str] | None = None
+    model: ir.Model,
+    *,
+    fallback: bool,
+    states: Mapping[str, str] | None = None,
+    trace: Trace | None = None,
 ) -> Planner:
     """Rewrites `model` for the lowering. `states` has the present of each past."""
-    graph = lower_with_expansion(model)
+    graph = lower_with_expansion(model, trace)
     if graph.refusals and not fallback:
         refused = [f"{describe(node)} ({reason})" for node, reason in graph.refusals.items()]
         raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(refused, 5)}")
@@ -42,7 +47,7 @@ class Planner:
     """Does what no GPU affects once, and then makes a plan for each GPU asked of it."""
 
     def __init__(self, model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> None:
-        self.graph, self._shared = graph, share_memory(graph, states)
+        self.model, self.graph, self._shared = model, graph, share_memory(graph, states)
         self._fallbacks = {
             round_: fallback_step(model, graph.facts, partition)
             for round_, partition in graph.partitions.items()

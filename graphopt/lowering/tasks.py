@@ -73,6 +73,10 @@ class TaskMaker:
         """The elements of each, which are none at sizes that take another schedule."""
 
     def task(self, job: Job) -> Task:
+        origins = tuple(dict.fromkeys(tensor.origin for tensor in job.nest.fused))
+        return replace(self._task(job), origins=origins, notes=tuple(dict.fromkeys(job.nest.notes)))
+
+    def _task(self, job: Job) -> Task:
         job = job._replace(nest=_with_native_operands(job.nest, self._gpu))
         profile = profile_of(job.nest, self.tensors)
         general, gemm = self._general(job, profile), gemm_of(job.nest, profile)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol, TypeGuard
 
 import onnx
 import onnx_ir as ir
@@ -20,11 +21,23 @@ from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.parsers.tensorflow.formats import find_model
 from graphopt.parsers.text import is_binary
 
-ModelLike = ir.Model | onnx.ModelProto | PathLike
+
+class Exported(Protocol):
+    """What `torch.onnx.export` returns."""
+
+    model: ir.Model
+
+
+ModelLike = ir.Model | onnx.ModelProto | PathLike | Exported
+
+
+def is_exported(model: object) -> TypeGuard[Exported]:
+    return isinstance(getattr(model, "model", None), ir.Model)
 
 
 class Source:
     def __init__(self, model: ModelLike, signature: str | None = None) -> None:
+        model = model.model if is_exported(model) else model
         if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
             raise GraphoptError(
                 f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"

@@ -95,8 +95,11 @@ class Driver:
             if isinstance(outcome, Decline):
                 self._trace.declined(site, node, outcome.reason)
             elif outcome is not None and self._is_progress(pairs := _pairs(node, outcome)):
-                self._trace.fired(site, node)
-                return self._commit(node, pairs)
+                sketch = self._trace.fired(site, node, b, pairs)
+                made = self._commit(node, pairs)
+                if sketch:
+                    sketch.finish(made, pairs.values())
+                return made
             if b.new_nodes:
                 b.discard()
         return None

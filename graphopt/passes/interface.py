@@ -2,37 +2,87 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, listing, quote
+from graphopt.errors import GraphoptError, UnsupportedError, listing, quote, sole_input, suggestion
 from graphopt.ir.dims import declarable
-from graphopt.ir.facts import Facts
+from graphopt.ir.facts import Facts, declared_dtype
 from graphopt.ir.infer import analyze
 from graphopt.ir.nodes import all_graphs, defined_values, describe, use_count
 from graphopt.passes.cleanup import unlist_legacy_weights
-from graphopt.passes.editing import remove_dead, take_over
+from graphopt.passes.editing import Names, remove_dead, take_over
+
+Shapes = Mapping[str, Sequence[int | str]]
+"""By the input's name, which may be empty if there is only one. A size of -1 stays dynamic."""
 
 
 @dataclass(frozen=True)
 class Interface:
-    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    input_shapes: Shapes = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    dropped_outputs: Sequence[str] = ()
+    freeze: bool = False
+    """Whether inputs that have a default become constants."""
+    types: Mapping[str, ir.DataType] = field(default_factory=dict)
+    """A Cast gives each of these inputs and outputs its type."""
+    floats: ir.DataType | None = None
+    """The type of every other float32 input and output."""
 
     def __bool__(self) -> bool:
-        return bool(self.input_shapes or self.dims or self.inputs or self.outputs)
+        return any(vars(self).values())
 
     def apply(self, model: ir.Model) -> ir.Model:
+        graph = model.graph
+        if self.freeze:
+            unlist_legacy_weights(model)
+            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
         if self.inputs or self.outputs:
             _cut(model, self.inputs, self.outputs)
+        if self.dropped_outputs:
+            _drop(graph, self.dropped_outputs)
         if self.input_shapes or self.dims:
             _reshape(model, self.input_shapes, self.dims)
+        if self.types or self.floats:
+            _retype(model, self.types, self.floats)
         return model
+
+
+def _drop(graph: ir.Graph, names: Sequence[str]) -> None:
+    known = [value.name or "" for value in graph.outputs]
+    for name in set(names).difference(known):
+        _not_found("output", name, known)
+    if set(known) <= set(names):
+        raise GraphoptError("no output would be left")
+    graph.outputs[:] = [value for value in graph.outputs if value.name not in names]
+
+
+def _retype(model: ir.Model, types: Mapping[str, ir.DataType], floats: ir.DataType | None) -> None:
+    unlist_legacy_weights(model)
+    graph, names = model.graph, Names(model)
+    for ports in (graph.outputs, graph.inputs):
+        for place, inner in enumerate(list(ports)):
+            name, old = inner.name or "", declared_dtype(inner)
+            new = types.get(name, floats if old == ir.DataType.FLOAT else None)
+            if new is None or new == old or (inner.is_initializer() and name not in types):
+                continue
+            is_shared = [*graph.inputs, *graph.outputs].count(inner) > 1 or inner.is_initializer()
+            if old is None or is_shared:
+                raise UnsupportedError(f"{quote(name)} cannot be given another type")
+            inner.name = names.fresh(name)
+            outer = ir.Value(name=name, type=ir.TensorType(new), shape=inner.shape)
+            if ports is graph.outputs:
+                graph.append(ir.node("Cast", [inner], {"to": new.value}, outputs=[outer]))
+            else:
+                cast = ir.node("Cast", [outer], {"to": old.value})
+                cast.outputs[0].name = names.fresh(name)
+                inner.replace_all_uses_with(cast.outputs[0])
+                graph.insert_before(graph[0], cast)
+            ports[place] = outer
 
 
 def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -68,19 +118,19 @@ def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None
     graph.inputs[:] = starts + needed
 
 
-def _reshape(
-    model: ir.Model, shapes: Mapping[str, Sequence[int | str]], dims: Mapping[str, int]
-) -> None:
+def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
     ports = {value.name or "": value for value in model.graph.inputs}
     invalid = set(analyze(model).invalid)
     for name, shape in shapes.items():
+        name = name or sole_input([n for n, value in ports.items() if not value.is_initializer()])
         value = ports.get(name) or _not_found("input", name, ports)
         if value.shape is not None and len(value.shape) != len(shape):
             raise GraphoptError(
                 f"input {quote(name)} has rank {len(value.shape)}, not {len(shape)}"
             )
+        dynamic = [None if isinstance(old, int) else old for old in value.shape or shape]
         value.shape = ir.Shape(
-            size if isinstance(size, str) or size >= 0 else None for size in shape
+            size if isinstance(size, str) or size >= 0 else old for size, old in zip(shape, dynamic)
         )
     names = {
         str(size) for v in ports.values() for size in v.shape or () if not isinstance(size, int)
@@ -117,10 +167,5 @@ def _declare(value: ir.Value, facts: Facts) -> None:
 
 def _not_found(kind: str, name: str, known: Iterable[str]) -> ir.Value:
     names = sorted(known)
-    close = difflib.get_close_matches(name, names, n=1)
-    hint = (
-        f"did you mean {quote(close[0])}?"
-        if close
-        else f"there are {listing(list(map(quote, names))) or 'none'}"
-    )
-    raise GraphoptError(f"there is no {kind} named {quote(name)}; {hint}")
+    hint = suggestion(name, names) or f"; there are {listing(list(map(quote, names))) or 'none'}"
+    raise GraphoptError(f"there is no {kind} named {quote(name)}{hint}")

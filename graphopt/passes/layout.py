@@ -39,9 +39,10 @@ def choose_layout(b: Builder, trace: Trace) -> bool:
             moved = _Choice(b, graph, perm).channels_first()
             site = CHOOSE_LAYOUT, moved[0].outputs[0].name or "" if moved else ""
             if moved and Driver(b, trace).may_fire(site):
-                trace.fired(site, moved[0])
-                for node in moved:
-                    _move(b, node, perm)
+                sketch = trace.fired(site, moved[0], b, moved[0].outputs)
+                made, *_ = [_move(b, node, perm) for node in moved]
+                if sketch:
+                    sketch.finish(made, made[-1].outputs)
     return len(trace.steps) > before
 
 
@@ -151,7 +152,7 @@ class _Choice:
         return found
 
 
-def _move(b: Builder, node: ir.Node, perm: Perm) -> None:
+def _move(b: Builder, node: ir.Node, perm: Perm) -> list[ir.Node]:
     def turned(value: ir.Value) -> ir.Value:
         back = made_by(value, "Transpose")
         if back and back not in b.invalid and forms.permutation(b, back) == axes.inverse(perm):
@@ -164,7 +165,8 @@ def _move(b: Builder, node: ir.Node, perm: Perm) -> None:
     if not axes.dropped_axes(b, node):
         results = [b.Transpose(result, perm=axes.inverse(perm)) for result in results]
     b.graph.insert_before(node, b.new_nodes)
-    b.new_nodes = []
+    made, b.new_nodes = b.new_nodes, []
     for old, new in zip(node.outputs, results):
         take_over(old, new, name=True)
     remove_dead([node], b)
+    return made

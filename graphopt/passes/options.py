@@ -28,6 +28,10 @@ class Options:
     """The user's, run once the clutter is gone and before any fusion."""
     skip: frozenset[str] = frozenset()
     """Rules that never fire."""
+    largest_fold: int | None = None
+    """A constant of more bytes is folded only if it is no larger than what it replaces."""
+    annotate: bool = True
+    """Whether the result declares the inferred shapes of inner values."""
     skip_sites: frozenset[Site] = frozenset()
     fuel: int | None = None
     """Stop after this many rewrites. They come in a fixed order, so halving finds a bad one."""

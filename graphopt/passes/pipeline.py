@@ -13,10 +13,11 @@ from graphopt.ir.order import sort_model
 from graphopt.ir.validation import OLDEST_OPSET, require_known_opset, validate
 from graphopt.passes import cleanup
 from graphopt.passes.builder import Builder
+from graphopt.passes.catalog import catalog
 from graphopt.passes.driver import Driver
 from graphopt.passes.editing import Names, make_names_unique
 from graphopt.passes.half import convert_to_half
-from graphopt.passes.layout import CHOOSE_LAYOUT, choose_layout
+from graphopt.passes.layout import choose_layout
 from graphopt.passes.opsets.conversion import convert_opset, require_convertible
 from graphopt.passes.options import Options, Pass
 from graphopt.passes.rule import Exactness, Phase, Rule
@@ -24,16 +25,17 @@ from graphopt.passes.rules import RULES
 from graphopt.passes.trace import Trace
 
 _MOST_ROUNDS = 4
+_AFTER_HALF = ("cast_chain", "same_type", "common_subexpression", "fold_constants")
 _log = logging.getLogger("graphopt")
 
 
-def optimize_in_place(model: ir.Model, options: Options) -> Trace:
+def optimize_in_place(model: ir.Model, options: Options, trace: Trace | None = None) -> Trace:
     """`model` must be sorted and valid, as the parser leaves it."""
     _require_known_rules(options)
     require_known_opset(model)
     if options.opset is not None:
         require_convertible(options.opset)
-    trace = Trace()
+    trace = trace or Trace()
     if reason := _reason_to_leave_alone(model):
         if options.fp16 or options.opset not in (None, opset_of(model)):
             raise UnsupportedError(f"the model cannot be converted: {reason}")
@@ -66,9 +68,7 @@ def optimize_in_place(model: ir.Model, options: Options) -> Trace:
     if options.fp16:
         convert_to_half(builder)
         builder = prepare(model, options)
-        Driver(builder, trace).run(
-            RULES[name] for name in ("common_subexpression", "fold_constants")
-        )
+        Driver(builder, trace).run(RULES[x] for x in _AFTER_HALF if x not in options.skip)
     finish(model, builder)
     return trace
 
@@ -106,7 +106,8 @@ def prepare(model: ir.Model, options: Options) -> Builder:
 def finish(model: ir.Model, builder: Builder) -> None:
     cleanup.remove_unused_functions(model)
     cleanup.remove_unused_weights(model)
-    cleanup.annotate_shapes(model, builder)
+    if builder.options.annotate:
+        cleanup.annotate_shapes(model, builder)
 
 
 def _is_enabled(rule: Rule, builder: Builder) -> bool:
@@ -125,6 +126,6 @@ def _reason_to_leave_alone(model: ir.Model) -> str | None:
 
 
 def _require_known_rules(options: Options) -> None:
-    known = [*RULES, *(rule.name for rule in options.rules), cleanup.SHARE_WEIGHTS, CHOOSE_LAYOUT]
+    known = [*(entry.name for entry in catalog()), *(rule.name for rule in options.rules)]
     for name in sorted(options.skip.difference(known)):
         raise GraphoptError(f"there is no rule named {quote(name)}{suggestion(name, known)}")

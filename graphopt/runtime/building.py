@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +16,7 @@ import onnx_ir as ir
 from graphopt.errors import GraphoptError, UnsupportedError, cause, printable
 from graphopt.files import PathLike, atomic_write
 from graphopt.ir import weights
+from graphopt.ir.census import Census, census_of
 from graphopt.ir.saving import write_scratch
 from graphopt.lowering.access import typical
 from graphopt.lowering.listing import loop_listing
@@ -24,6 +25,7 @@ from graphopt.lowering.planner import Planner, planner_for
 from graphopt.parsers.onnx import read_file
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.trace import Trace
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import code_suffix, require_triton
@@ -39,6 +41,15 @@ _OTHER_WEIGHTS = "weights.bin"
 _WEIGHT_ALIGNMENT = 256
 
 
+class Build(NamedTuple):
+    targets: dict[str, Any]
+    """What the manifest says of each."""
+    plans: list[Plan]
+    before: Census
+    lowered: ir.Model
+    after: Census
+
+
 def build_bundle(
     model: ir.Model,
     gpus: Sequence[Gpu],
@@ -47,18 +58,19 @@ def build_bundle(
     *,
     dump: Path | None = None,
     jobs: int | None = None,
-) -> dict[str, Any]:
-    """Rewrites `model`. Returns what the manifest says of each target."""
+    trace: Trace | None = None,
+) -> Build:
+    """Rewrites `model`."""
     require_triton()
     import triton
 
-    signature = signature_of(model)
+    signature, before = signature_of(model), census_of(model)
     ports = [
         {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
         for name, x in signature.ports.items()
     ]
     # A Loop has kernels and an LSTM has none. The ONNX Runtime backend fuses it as it loads.
-    optimize_in_place(model, Options(skip=frozenset({"fuse_recurrence"})))
+    optimize_in_place(model, Options(skip=frozenset({"fuse_recurrence"})), trace)
     with (
         tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder,
         Workshop(jobs) as workshop,
@@ -66,7 +78,7 @@ def build_bundle(
     ):
         # Planning from the stored graph lets a plan point at its weights, and not repeat them.
         stored = write_scratch(model, Path(folder), separate_weights=True)
-        planner = planner_for(read_file(stored), fallback=True)
+        planner = planner_for(read_file(stored), fallback=True, trace=trace)
         plans = fitting_plans(planner, gpus, tuned, workshop)
         contents = _Contents(others, workshop)
         contents.listings["loops.txt"] = loop_listing(planner) if dump else ""
@@ -81,7 +93,7 @@ def build_bundle(
         manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
         text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)
         write_archive(output, {MANIFEST: text.encode(), **members})
-    return targets
+    return Build(targets, plans, before, planner.model, census_of(planner.model))
 
 
 def fitting_plans(

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphopt.errors import GraphoptError, UnsupportedError, cause, listing, quote
+from graphopt.errors import GraphoptError, UnsupportedError, cause, listing, quote, sole_input
 from graphopt.ir.dims import declarable
 from graphopt.ir.extras import Extras, set_extras
 from graphopt.ir.nodes import TENSORFLOW_PRODUCER
@@ -81,7 +81,7 @@ class _Conversion:
         self._read = {ref.node for node in nodes.values() for ref in node.inputs}
         self._original = set(nodes)
         self._inner = restore_structure(nodes)
-        self._shapes = {ports.find(nodes, name)[1]: shape for name, shape in ends.shapes.items()}
+        self._shapes = {ports.find(nodes, x)[1]: shape for x, shape in ends.shapes.items() if x}
 
     def model(self) -> ir.Model:
         nodes, ports, ends = self._nodes, self._ports, self._ends
@@ -89,6 +89,8 @@ class _Conversion:
         sinks = [] if outputs else unread_nodes(nodes, self._not_ends(), self._exits)
         wanted = [*outputs.values(), *map(Ref, sinks)]
         inputs = self._inputs(wanted)
+        if "" in ends.shapes:
+            self._shapes[inputs[sole_input(list(inputs))]] = ends.shapes[""]
         if unused := [ref for ref in self._shapes if ref not in inputs.values()]:
             raise GraphoptError(f"{quote(unused[0])} is not an input")
         if sinks:  # Only converting a node shows how many outputs it has.

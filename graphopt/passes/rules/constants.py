@@ -56,7 +56,8 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     if any(b.dtype(value) is None for value in node.outputs if value.name):
         return Decline("an output is not a tensor of known type")
     used = [value for value in node.outputs if use_count(value)]
-    room = FREE_BYTES + _freed_bytes(b)
+    freed, largest = _freed_bytes(b), b.options.largest_fold
+    room = FREE_BYTES + freed if largest is None else max(min(FREE_BYTES + freed, largest), freed)
     if sum(_expected_bytes(b, value) for value in used) > room:
         return Decline("the result is larger than what it replaces")
     tensors = evaluate(b, node)

@@ -1,4 +1,4 @@
-"""The commands that prepare for AMD GPUs: compile, tune and doctor."""
+"""Fills, merges and explains tuned tables."""
 
 from __future__ import annotations
 
@@ -6,49 +6,25 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from graphopt.cli.common import Outcome, require_distinct, source_of, wrote
 from graphopt.cli.display import table
-from graphopt.cli.report import Report, require_distinct, source_of, wrote
 from graphopt.errors import GraphoptError, about, printable
 from graphopt.lowering.planner import Planner, planner_for
-from graphopt.parsers.source import Source
 from graphopt.rocm import table_files
-from graphopt.rocm.advice import advise
 from graphopt.rocm.gpus import Gpu, targets
-from graphopt.rocm.installation import Machine, inspect_machine
 from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import require_triton
 from graphopt.rocm.workshop import Workshop
-from graphopt.runtime.building import build_bundle, fitting_plans
+from graphopt.runtime.building import fitting_plans
 from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.gpu import GpuLauncher, has_gpu
 from graphopt.tuner import search, shapes
 from graphopt.tuner.explaining import explain
-from graphopt.version import __version__
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
-def compile_(arguments: Namespace) -> Report:
-    output = arguments.output or Path(arguments.model.absolute().name).with_suffix(".gopt")
-    require_distinct(output, arguments.model, *arguments.table)
-    gpus, tuned = targets(arguments.arch), table_files.load_table(arguments.model, arguments.table)
-    with about(arguments.model):
-        Source(arguments.model).require_apart(output)
-        model = source_of(arguments).load()
-        built = build_bundle(model, gpus, output, tuned, dump=arguments.dump, jobs=arguments.jobs)
-    blocks = []
-    for name, target in built.items():
-        rows: list[Any] = [(name, "Launches", "VGPRs", "Spilled", "LDS bytes", "Matrix", "128-bit")]
-        for kernel, x in target["kernels"].items():
-            counts = (x[key] for key in ("launches", "vgprs", "spilled_vgprs", "lds_bytes"))
-            flags = ("yes" if x[key] else "-" for key in ("matrix_instructions", "wide_loads"))
-            rows.append((kernel, *counts, *flags))
-        totals = f"{target['launches']} launches of {len(target['kernels'])} kernels"
-        blocks.append(f"{table(rows)}\n{totals}\n")
-    return Report("\n".join([*blocks, wrote(output)]), {"output": str(output), "targets": built})
-
-
-def tune(arguments: Namespace) -> Report:
+def main(arguments: Namespace) -> Outcome:
     if arguments.merge:
         return _merge(arguments)
     if not arguments.files:
@@ -69,7 +45,7 @@ def tune(arguments: Namespace) -> Report:
             x for gpu in gpus for x, _ in shapes.products_of(planner.plan(gpu), arguments.m)
         ]
     if not problems:
-        return Report("There is no product with a static N and K to tune.", {"rows": []})
+        return Outcome("There is no product with a static N and K to tune.", {"rows": []})
     outcomes = search.tune(
         list(dict.fromkeys(problems)), output, arguments.candidates, arguments.jobs
     )
@@ -92,7 +68,11 @@ def tune(arguments: Namespace) -> Report:
     titles = (*_PROBLEM_TITLES, "us", "Source", "Listed us" if times else "")
     kept = sum(not row["new"] for row in rows)
     ending = f"{wrote(output)}: {len(rows) - kept} new rows, and {kept} that it had"
-    return Report(f"{table([titles, *cells])}\n\n{ending}", {"output": str(output), "rows": rows})
+    return Outcome(
+        f"{table([titles, *cells])}\n\n{ending}",
+        {"output": str(output), "rows": rows},
+        is_receipt=True,
+    )
 
 
 _PROBLEM_TITLES = ("Product", "GPU", "M", "Tile", "Waves", "Stages", "Split")
@@ -127,18 +107,20 @@ def _table_to_write(given: Path | None, usual: Path) -> Path:
     return given or usual
 
 
-def _merge(arguments: Namespace) -> Report:
+def _merge(arguments: Namespace) -> Outcome:
     output = _table_to_write(arguments.output, table_files.base_table())
     rows = table_files.tuned_rows([*arguments.files, *arguments.table])
     if not rows and not output.exists():
         raise GraphoptError("there is no tuned row to merge")
     count = len(table_files.add_rows(output, rows))
-    return Report(f"{wrote(output)}: {count} rows", {"output": str(output), "rows": count})
+    return Outcome(
+        f"{wrote(output)}: {count} rows", {"output": str(output), "rows": count}, is_receipt=True
+    )
 
 
 def _explain(
     arguments: Namespace, gpus: list[Gpu], models: list[Path], listed: list[shapes.Problem]
-) -> Report:
+) -> Outcome:
     cases: list[tuple[Planner, Table, list[int]]] = [
         (_planner(arguments, path), table_files.load_table(path, arguments.table), arguments.m)
         for path in models
@@ -156,32 +138,4 @@ def _explain(
         ]
     lines = table([_PROBLEM_TITLES, *map(_problem_cells, rows)]).splitlines()
     reasons = ["Why", *(printable(str(row["reason"])) for row in rows)]
-    return Report("\n".join(map("  ".join, zip(lines, reasons))), {"rows": rows})
-
-
-def doctor(arguments: Namespace) -> Report:
-    found = inspect_machine(Machine())
-    advice, (rocms, gpus, torch, triton) = advise(found), found
-    places = (
-        " ".join(filter(None, (x.packaging, x.version, x.path and f"in {x.path}"))) for x in rocms
-    )
-    facts = {
-        "graphopt": __version__,
-        "ROCm": found.rocm_version
-        and found.rocm_version + " (torch's)" * bool(torch and torch.rocm),
-        "Packaging": "; ".join(places) or (found.rocm_version and "inside torch's wheel"),
-        "AMD GPUs": ", ".join(f"{gpu.arch} with {gpu.compute_units} CUs" for gpu in gpus),
-        "torch": torch and f"{torch.version}, built for {torch.build}",
-        "Triton": triton and " ".join([triton.version, *(f"({x})" for x in triton.packages)]),
-    }
-    lines = [f"{name:11}{printable(str(fact or 'none'))}" for name, fact in facts.items()]
-    lines += ["", advice.verdict, *(f"    {printable(command)}" for command in advice.commands)]
-    data = {
-        "graphopt": __version__,
-        "rocm": found.rocm_version,
-        "installations": [x._asdict() for x in rocms],
-        "gpus": [x._asdict() for x in gpus],
-        "torch": torch and torch._asdict(),
-        "triton": triton and triton._asdict(),
-    }
-    return Report("\n".join(lines), data | advice._asdict())
+    return Outcome("\n".join(map("  ".join, zip(lines, reasons))), {"rows": rows})

@@ -1,0 +1,43 @@
+"""Builds a bundle."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from graphopt.cli.common import Outcome, reporting, require_distinct, sized_model, wrote
+from graphopt.cli.display import table
+from graphopt.errors import about
+from graphopt.parsers.source import Source
+from graphopt.passes.trace import Trace
+from graphopt.rocm import table_files
+from graphopt.rocm.gpus import targets
+from graphopt.runtime.building import build_bundle
+
+
+def main(arguments: Namespace) -> Outcome:
+    output = arguments.output or Path(arguments.model.absolute().name).with_suffix(".gopt")
+    require_distinct(output, arguments.model, *arguments.table)
+    gpus, tuned = targets(arguments.arch), table_files.load_table(arguments.model, arguments.table)
+    trace = Trace(sketches={} if arguments.report else None)
+    with reporting(arguments.report, output, arguments.model, *arguments.table) as page:
+        with about(arguments.model):
+            Source(arguments.model).require_apart(output)
+            how = {"dump": arguments.dump, "jobs": arguments.jobs, "trace": trace}
+            build = build_bundle(sized_model(arguments), gpus, output, tuned, **how)
+        if page:
+            from graphopt.report.kernels import compiler_report
+
+            page.write(compiler_report(arguments.model.name, output.name, build, trace))
+    blocks = []
+    for name, target in build.targets.items():
+        rows: list[Any] = [(name, "Launches", "VGPRs", "Spilled", "LDS bytes", "Matrix", "128-bit")]
+        for kernel, x in target["kernels"].items():
+            counts = (x[key] for key in ("launches", "vgprs", "spilled_vgprs", "lds_bytes"))
+            flags = ("yes" if x[key] else "-" for key in ("matrix_instructions", "wide_loads"))
+            rows.append((kernel, *counts, *flags))
+        totals = f"{target['launches']} launches of {len(target['kernels'])} kernels"
+        blocks.append(f"{table(rows)}\n{totals}\n")
+    data = {"output": str(output), "targets": build.targets}
+    return Outcome("\n".join([*blocks, wrote(output, arguments.report)]), data, is_receipt=True)

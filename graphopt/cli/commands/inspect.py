@@ -1,0 +1,106 @@
+"""Shows one model, or two side by side."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphopt.cli.common import Outcome, interface_of, sized_model
+from graphopt.cli.display import table
+from graphopt.errors import about, printable
+from graphopt.inspection.summary import Port, Summary, summarize
+from graphopt.notation import amount, counted
+from graphopt.runtime.bundle import Bundle, is_bundle
+
+_ABSENT = "-"
+
+
+def main(arguments: Namespace) -> Outcome:
+    paths = [path for path in (arguments.model, arguments.other) if path]
+    summaries, targets = [], []
+    for path in paths:
+        with about(path):
+            model, built_for = _read(arguments, path)
+            summaries.append(summarize(model))
+            targets.append(built_for)
+
+    def block(title: str, cells: Callable[[Summary], Mapping[str, object]]) -> list[list[object]]:
+        columns = list(map(cells, summaries))
+        names = dict.fromkeys(name for column in columns for name in column)
+        rows = [[f"  {name}", *(column.get(name, _ABSENT) for column in columns)] for name in names]
+        return [[title, *[""] * len(paths)], *rows] if rows else []
+
+    rows: list[Sequence[object]] = [
+        ["Model", *paths],
+        *block("", _origin)[1:],
+        *([["  GPUs", *(", ".join(x) or _ABSENT for x in targets)]] if any(targets) else []),
+        *block("Inputs", _inputs),
+        *block("Outputs", lambda x: {port.name: _type(port) for port in x.outputs}),
+        *block("Operators", lambda x: {**x.operators, "all": x.nodes}),
+        *block("Weights", _weights),
+        *block("FLOPs", _flops),
+        *block("Falls back to ONNX Runtime", _fallbacks),
+    ]
+    notes = list(dict.fromkeys(note for summary in summaries for note in _notes(summary)))
+    models = [
+        {"path": str(path), **asdict(summary), "gpus": built_for}
+        for path, summary, built_for in zip(paths, summaries, targets)
+    ]
+    return Outcome("\n".join([table(rows), *[""] * bool(notes), *notes]), {"models": models})
+
+
+def _read(arguments: Namespace, path: Path) -> tuple[ir.Model, list[str]]:
+    if not is_bundle(path):
+        return sized_model(arguments, path), []
+    bundle = Bundle(path)
+    return interface_of(arguments).apply(bundle.model()), [x.gpu.name for x in bundle.targets]
+
+
+def _origin(summary: Summary) -> dict[str, object]:
+    opsets = {f"opset {domain}": version for domain, version in summary.opsets.items()}
+    return {**({"producer": summary.producer} if summary.producer else {}), **opsets}
+
+
+def _type(port: Port) -> str:
+    return port.dtype if port.shape is None else f"{port.dtype}[{', '.join(map(str, port.shape))}]"
+
+
+def _inputs(summary: Summary) -> dict[str, object]:
+    defaults = {"others, with defaults": summary.defaults} if summary.defaults else {}
+    return {**{port.name: _type(port) for port in summary.inputs}, **defaults}
+
+
+def _weights(summary: Summary) -> dict[str, object]:
+    sizes = {dtype: amount(count) for dtype, count in summary.weight_bytes.items()}
+    return {**sizes, "parameters": summary.parameters}
+
+
+def _flops(summary: Summary) -> dict[str, object]:
+    sizes = ", ".join(f"{name}={size}" for name, size in (summary.flops_at or {}).items())
+    cells = {
+        "of a run": "?" if summary.flops is None else amount(summary.flops, ""),
+        "at": sizes,
+        "in general": summary.flops_formula,
+        "left uncounted": summary.uncounted and counted(summary.uncounted, "node"),
+    }
+    return {name: cell for name, cell in cells.items() if cell}
+
+
+def _fallbacks(summary: Summary) -> dict[str, object]:
+    if summary.fallbacks is None:
+        return {"nodes": "?"}
+    counts: dict[str, int] = {}
+    for found in summary.fallbacks:
+        counts[found.operator] = counts.get(found.operator, 0) + found.count
+    return {**counts, "nodes": sum(counts.values())}
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    if summary.problem:
+        yield f"It cannot be compiled: {summary.problem}"
+    for found in summary.fallbacks or ():
+        yield printable(f"{found.operator} falls back: {found.reason}")

@@ -1,0 +1,35 @@
+"""Runs a model or a bundle on stored inputs."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from graphopt import api
+from graphopt.cli.common import Outcome, require_distinct, source_of, wrote
+from graphopt.cli.display import table
+from graphopt.errors import about
+from graphopt.parsers.source import Source
+from graphopt.runtime.feeds import read_feed, write_arrays
+
+
+def main(arguments: Namespace) -> Outcome:
+    require_distinct(arguments.output, arguments.model, arguments.feed)
+    feed = read_feed(arguments.feed)
+    with about(arguments.model):
+        Source(arguments.model).require_apart(arguments.output)
+        program = api.compile(
+            source_of(arguments).model, backend=arguments.backend, tables=arguments.table
+        )
+        results = program.run(feed)
+        write_arrays(arguments.output, results)
+    outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
+    rows = [(name, found["dtype"], found["shape"]) for name, found in outputs.items()]
+    data = {
+        "output": str(arguments.output),
+        "backend": program.backend,
+        "device": program.device,
+        "fallbacks": program.fallbacks,
+        "outputs": outputs,
+    }
+    where = f"Ran on {program.backend} ({program.device})."
+    return Outcome(f"{table(rows)}\n{where}\n{wrote(arguments.output)}", data, is_receipt=True)

@@ -1,0 +1,77 @@
+"""What a command hands back, and what all commands do with their arguments."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.accuracy.results import CheckResult
+from graphopt.accuracy.verified import load_with
+from graphopt.errors import GraphoptError, printable
+from graphopt.files import atomic_write
+from graphopt.parsers.source import Source
+from graphopt.passes.interface import Interface
+from graphopt.runtime.feeds import read_feed
+
+
+class Outcome(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    ok: bool = True
+    is_receipt: bool = False
+    """Whether the text only says that the work is done, so that --quiet leaves it out."""
+
+
+def source_of(arguments: Namespace, path: Path | None = None) -> Source:
+    """The path itself where that will do, since ONNX Runtime can then read the file directly."""
+    path = path or arguments.model
+    source = Source(path, arguments.signature)
+    ends = Interface(inputs=arguments.inputs, outputs=arguments.outputs)
+    return Source(load_with(source, ends)) if ends or source.signature else source
+
+
+def interface_of(arguments: Namespace) -> Interface:
+    sizes = dict(arguments.input_shape), dict(arguments.dim)
+    return Interface(*sizes, arguments.inputs, arguments.outputs)
+
+
+def sized_model(arguments: Namespace, path: Path | None = None) -> ir.Model:
+    source = Source(path or arguments.model, arguments.signature)
+    return load_with(source, interface_of(arguments))
+
+
+def feed_of(arguments: Namespace) -> dict[str, Any] | None:
+    return None if arguments.feed is None else read_feed(arguments.feed)
+
+
+def check_data(result: CheckResult) -> dict[str, Any]:
+    return {"ok": result.ok, **asdict(result)}
+
+
+def wrote(*paths: Path | None) -> str:
+    return f"Wrote {' and '.join(printable(str(path)) for path in paths if path)}"
+
+
+@contextmanager
+def reporting(path: Path | None, output: Path, *inputs: Path | None) -> Iterator[BinaryIO | None]:
+    """Opened before the work, so that a bad path does not waste it."""
+    if path is None:
+        yield None
+        return
+    require_distinct(path, *inputs)
+    if path.resolve() == output.resolve() or path.suffix.lower() not in (".html", ".htm"):
+        raise GraphoptError(f"{printable(str(path))}: a report needs an .html name of its own")
+    with atomic_write(path) as file:
+        yield file
+
+
+def require_distinct(output: Path, *inputs: Path | None) -> None:
+    for path in inputs:
+        if path is not None and path.exists() and output.exists() and path.samefile(output):
+            raise GraphoptError(f"{printable(str(path))}: the output would overwrite this input")

@@ -1,0 +1,210 @@
+"""What each option of onnxsim and onnxslim means for a job. The command line uses these too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.accuracy.verified import Job
+from graphopt.compat.rule_names import FOLDING, all_but_folding, rules_for
+from graphopt.errors import GraphoptError, UnsupportedError, about, cause, quote, suggestion
+from graphopt.ir.census import weights_of
+from graphopt.ir.ort import newest_opset
+from graphopt.notation import parse_bytes, parse_shape
+from graphopt.passes.interface import Shapes
+
+Option = Callable[[Job, Any], Job]
+_OPTIONS: dict[str, Option] = {}
+_TYPES = {
+    "fp16": ir.DataType.FLOAT16,
+    "fp32": ir.DataType.FLOAT,
+    "int32": ir.DataType.INT32,
+    "bool": ir.DataType.BOOL,
+}
+_MOST_RUNS = 1000
+_ALWAYS_SO = ("dynamic_input_shape", "import_custom_schemas", "include_subgraph")
+_USE_OURS = "write a rule or a pass for graphopt.optimize"
+_NO_EQUIVALENT = "graphopt has nothing like it"
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "initializers_as_constants": ((True,), "weights are always constants"),
+    "custom_lib": ((), "custom operators are kept as they are, with no library"),
+    "extra_optimizers": ((), "every rule is on already"),
+    "custom_rewriter": ((), _USE_OURS),
+    "function_rewrite_rules": ((), _USE_OURS),
+    "providers": ((["CPUExecutionProvider"],), "constants are folded on the CPU"),
+    "gemm_fusion_backend": (("ort_cpu",), _NO_EQUIVALENT),
+    "gradient_precision": (("fp32",), _NO_EQUIVALENT),
+    **dict.fromkeys(("inspect", "dump_to_disk"), ((False,), "use 'graphopt inspect --json'")),
+    **dict.fromkeys(
+        ("certify", "check_gradients", "check_hazards", "range_opt"), ((False,), _NO_EQUIVALENT)
+    ),
+    **dict.fromkeys(("profile", "ort_profile", "merge_ort_profile"), ((False,), _NO_EQUIVALENT)),
+}
+"""For each, the values that ask for nothing besides None, and why no other can be honoured."""
+
+
+def amended(job: Job, given: Mapping[str, Any], spelled: Callable[[str], str] = str) -> Job:
+    """`spelled` gives an option's name as the user wrote it. None is an option's default."""
+    for name, value in given.items():
+        if name not in (known := [*_OPTIONS, *_REFUSED, *_ALWAYS_SO]):
+            raise UnsupportedError(f"there is no option {quote(name)}{suggestion(name, known)}")
+        if value is None or name in _ALWAYS_SO:
+            continue
+        with about(spelled(name)):
+            if name in _OPTIONS:
+                job = _OPTIONS[name](job, value)
+            elif (list(value) if isinstance(value, tuple) else value) not in (
+                [],
+                *_REFUSED[name][0],
+            ):
+                raise UnsupportedError(f"this cannot be honoured: {_REFUSED[name][1]}")
+    return job
+
+
+def _option(*names: str) -> Callable[[Option], Option]:
+    def register(option: Option) -> Option:
+        _OPTIONS.update(dict.fromkeys(names, option))
+        return option
+
+    return register
+
+
+def _with(job: Job, part: str, **changes: Any) -> Job:
+    return replace(job, **{part: replace(getattr(job, part), **changes)})
+
+
+def _skipping(job: Job, rules: Iterable[str]) -> Job:
+    return _with(job, "options", skip=job.options.skip.union(rules))
+
+
+def _each(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _shapes(given: Mapping[str | None, Iterable[Any]] | Iterable[str]) -> Shapes:
+    if not isinstance(given, Mapping):
+        return dict(map(parse_shape, _each(given)))
+    return {
+        name or "": [x if isinstance(x, str) else -1 if x is None else int(x) for x in shape]
+        for name, shape in given.items()
+    }
+
+
+@_option("overwrite_input_shapes", "input_shapes")
+def _input_shapes(job: Job, given: Any) -> Job:
+    return _with(job, "interface", input_shapes={**job.interface.input_shapes, **_shapes(given)})
+
+
+@_option("test_input_shapes")
+def _test_shapes(job: Job, given: Any) -> Job:
+    return _with(job, "wishes", shapes={**job.wishes.shapes, **_shapes(given)})
+
+
+@_option("input_data")
+def _input_data(job: Job, feed: Mapping[str, Any]) -> Job:
+    return _with(job, "wishes", feed={**job.wishes.feed, **feed})
+
+
+@_option("input_data_path")
+def _input_files(job: Job, given: Iterable[str]) -> Job:
+    for text in _each(given):
+        name, _, path = text.rpartition(":")
+        if path.startswith("\\") and name[-2:-1] == ":":  # A Windows drive.
+            name, path = name[:-2], f"{name[-1]}:{path}"
+        try:
+            job = _input_data(job, {name: np.load(path, allow_pickle=False)})
+        except (OSError, ValueError, EOFError) as error:
+            raise GraphoptError(f"cannot read {quote(path)}: {cause(error)}") from None
+    return job
+
+
+@_option("model_check_inputs")
+def _shapes_or_files(job: Job, given: Iterable[str]) -> Job:
+    for text in _each(given):
+        job = (_input_files if text.endswith(".npy") else _test_shapes)(job, text)
+    return job
+
+
+@_option("input_fill")
+def _input_fill(job: Job, fill: str) -> Job:
+    if fill != "random":
+        raise UnsupportedError("inputs are made to suit the graph; give your own instead")
+    return job
+
+
+@_option("check_n")
+def _runs(job: Job, count: int) -> Job:
+    if not 0 <= count <= _MOST_RUNS:
+        raise GraphoptError(f"it must be from 0 to {_MOST_RUNS}")
+    return _with(job, "wishes", runs=max(count, job.wishes.runs))
+
+
+_option("check_rtol")(lambda job, x: _with(job, "tolerance", rtol=x))
+_option("check_atol")(lambda job, x: _with(job, "tolerance", atol=x))
+_option("perform_optimization")(lambda job, on: job if on else _skipping(job, all_but_folding()))
+_option("inline_functions")(lambda job, on: job if on else _skipping(job, ["inline_function"]))
+_option("skip_constant_folding")(lambda job, on: _skipping(job, FOLDING) if on else job)
+_option("skip_fuse_bn")(lambda job, on: _skip_passes(job, "fuse_bn_into_conv") if on else job)
+_option("mutable_initializer")(lambda job, on: _with(job, "interface", freeze=not on))
+_option("unused_output")(lambda job, x: _with(job, "interface", dropped_outputs=_each(x)))
+_option("save_as_external_data")(lambda job, on: replace(job, inline_limit=0) if on else job)
+
+
+@_option("skipped_optimizers", "skip_optimizations", "skip_fusion_patterns")
+def _skip_passes(job: Job, names: str | Iterable[str]) -> Job:
+    return _skipping(job, rules_for(_each(names)))
+
+
+@_option("skip_shape_inference", "no_shape_infer")
+def _no_shapes(job: Job, is_on: bool) -> Job:
+    return _with(job, "options", annotate=not is_on)
+
+
+@_option("tensor_size_threshold", "size_threshold")
+def _largest_fold(job: Job, size: str | int) -> Job:
+    return _with(job, "options", largest_fold=parse_bytes(size)) if size else job
+
+
+@_option("external_data_threshold")
+def _inline_limit(job: Job, size: str | int) -> Job:
+    return job if job.inline_limit == 0 else replace(job, inline_limit=parse_bytes(size))
+
+
+@_option("target_opset_version")
+def _opset(job: Job, opset: int | str) -> Job:
+    if opset != "latest" and not str(opset).isdecimal():
+        raise GraphoptError(f"expected a number or 'latest', not {quote(opset)}")
+    return _with(job, "options", opset=newest_opset() if opset == "latest" else int(opset))
+
+
+def _ends(job: Job, side: str, given: str | Iterable[str]) -> Job:
+    names, types = [], dict(job.interface.types)
+    for text in _each(given):
+        name, _, kind = text.rpartition(":")
+        is_typed = bool(name) and kind in _TYPES
+        names.append(name if is_typed else text)
+        types |= {name: _TYPES[kind]} if is_typed else {}
+    return _with(job, "interface", types=types, **{side: names})
+
+
+_option("inputs")(lambda job, names: _ends(job, "inputs", names))
+_option("outputs")(lambda job, names: _ends(job, "outputs", names))
+
+
+@_option("dtype")
+def _dtype(job: Job, name: str) -> Job:
+    """Unlike our own `fp16`, this changes the inputs and outputs too."""
+    if name in ("fp16", "float16"):
+        return _with(_with(job, "options", fp16=True), "interface", floats=ir.DataType.FLOAT16)
+    if name not in ("fp32", "float32"):
+        raise UnsupportedError(f"the model cannot be converted to {quote(name)}")
+    model = job.source.load()
+    if _TYPES["fp16"] in {x.dtype for x in weights_of(model)}.union(
+        x.dtype for x in model.graph.inputs
+    ):
+        raise UnsupportedError("a float16 model cannot be converted back to float32")
+    return job

@@ -1,0 +1,1 @@
+"""The pages that `--report` writes: one file each, with no script and nothing to fetch."""

@@ -1,0 +1,131 @@
+"""The compiler's report: each kernel with its nodes, source, registers and modelled speed."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphopt.lowering.access import TYPICAL_SIZE, typical
+from graphopt.lowering.plan import Launch, Plan, Task
+from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
+from graphopt.notation import amount, counted
+from graphopt.passes.trace import Trace
+from graphopt.report.markup import Content, Html, bullets, figure, folded, page, table, tag
+from graphopt.report.rewrites import nodes_figure, rewrite_sections
+from graphopt.report.roofline import Point, roofline
+from graphopt.rocm.gpus import Gpu
+from graphopt.runtime.building import Build
+
+_MOST_NODES = 100
+_TITLES = ("Launches", "VGPRs", "Spilled", "LDS", "Tile", "Waves")
+_MODELLED = ("Operations", "Bytes", "Modelled µs", "Of the roofline")
+
+
+@dataclass
+class _Use:
+    """Summed over one kernel's launches in a run."""
+
+    launch: Launch
+    origins: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    operations: int = 0
+    traffic: int = 0
+    seconds: float = 0
+    least: float = 0
+    operand_bytes: int | None = None
+
+    def add(self, task: Task) -> None:
+        self.origins |= dict.fromkeys(task.origins)
+        self.notes |= dict.fromkeys(task.notes)
+
+    def count(self, launch: Launch, gpu: Gpu) -> None:
+        assert launch.profile is not None
+        profile = launch.profile.at(lambda size: max(typical(size), 1))
+        flops, traits = typical(profile.flops), profile.traits
+        self.operand_bytes = traits.element_bytes if flops else None
+        self.operations += flops or math.prod(profile.extents[:2]) * max(traits.operations, 1)
+        self.traffic += profile.traffic
+        self.seconds += launch_seconds(profile, launch.tiles, gpu)
+        self.least += least_seconds(profile, gpu)
+
+
+def compiler_report(title: str, output: str, build: Build, trace: Trace) -> bytes:
+    name, first = next(iter(build.targets.items()))
+    kernels = [x for target in build.targets.values() for x in target["kernels"].values()]
+    spilling = sum(bool(x["spilled_vgprs"]) for x in kernels)
+    reasons = Counter(pair for step in build.plans[0].fallbacks for pair in step.reasons)
+    figures = [
+        nodes_figure(build.before, build.after),
+        figure("Launches", f"{first['launches']:,}", f"in a run on {name}"),
+        figure("Kernels that spill", f"{spilling}", f"of {len(kernels):,}", _mood(spilling)),
+        figure("Nodes that fall back", f"{reasons.total():,}", mood=_mood(reasons.total())),
+    ]
+    sections = {x.gpu.name: _target(x, build.targets[x.gpu.name]["kernels"]) for x in build.plans}
+    if reasons:
+        rows = [(op, count, reason) for (op, reason), count in reasons.most_common()]
+        sections["Fallbacks"] = table(("Operator", ">Nodes", "Why it runs in ONNX Runtime"), rows)
+    sections |= rewrite_sections(build.before, build.after, trace, build.lowered)
+    return page(title, f"Compiled to {output}", figures, sections)
+
+
+def _mood(faults: int) -> str:
+    return "bad" if faults else "good"
+
+
+def _target(plan: Plan, compiled: dict[str, Any]) -> Content:
+    gpu, uses = plan.gpu, dict[str, _Use]()
+    for task in plan.tasks:
+        for launch in task.launches:
+            uses.setdefault(launch.kernel.name, _Use(launch)).add(task)
+        for launch in task.pick(typical):
+            uses[launch.kernel.name].count(launch, gpu)
+    running = dict(sorted((x for x in uses.items() if x[1].seconds), key=lambda x: -x[1].seconds))
+    whole = sum(use.seconds for use in running.values())
+    points = [
+        Point(
+            f"{gpu.name}-{name}",
+            f"{name}: {use.seconds / whole:.0%} of the time",
+            use.operations / use.traffic,
+            use.operations / use.seconds,
+            use.seconds / whole,
+            use.operand_bytes,
+        )
+        for name, use in running.items()
+    ]
+    others = [_kernel(gpu, use, compiled[name]) for name, use in uses.items() if not use.seconds]
+    note = (
+        f"Times are modelled, not measured, with every dynamic size at {TYPICAL_SIZE}; --dim sets "
+        "others. Blue kernels multiply matrices, and a larger dot takes more of the time. "
+        "Registers and LDS are the compiler's own figures."
+    )
+    return (
+        tag("p", note),
+        roofline(gpu, points),
+        [_kernel(gpu, use, compiled[name]) for name, use in running.items()],
+        folded(f"{counted(len(others), 'variant')} for other sizes", others) if others else None,
+    )
+
+
+def _kernel(gpu: Gpu, use: _Use, compiled: dict[str, Any]) -> Html:
+    kernel, tiles, origins = use.launch.kernel, use.launch.tiles, list(use.origins)
+    cells: list[Content] = [compiled[key] for key in ("launches", "vgprs", "spilled_vgprs")]
+    cells += [
+        amount(compiled["lds_bytes"]),
+        "x".join(map(str, filter(None, tiles[:3]))),
+        tiles.waves,
+    ]
+    if use.seconds:
+        cells += [amount(use.operations, ""), amount(use.traffic), f"{use.seconds * 1e6:,.1f}"]
+        cells.append(f"{use.least / use.seconds:.0%}")
+    operators = ", ".join(dict.fromkeys(origin.partition(" node")[0] for origin in origins))
+    return tag(
+        "article.card.kernel",
+        tag("header", tag("h3", kernel.name), tag("span", operators)),
+        table([f">{title}" for title in (*_TITLES, *_MODELLED)[: len(cells)]], [cells]),
+        folded(counted(len(origins), "fused node"), bullets(origins, _MOST_NODES)),
+        folded("Why it fuses no more", bullets(list(use.notes))) if use.notes else None,
+        folded("Triton source", tag("pre", f"@triton.jit\n{kernel.source}")),
+        id=f"{gpu.name}-{kernel.name}",
+    )
