@@ -236,7 +236,8 @@ def _culprit(
     if not reference.check_model(model).ok:
         return guilty_node(original, values, model, PLAIN, feed, failing)
     with suppress(UnsupportedError):
-        if step := guilty_rewrite(candidate.load, options, reference):
+        is_traceable = not reference.amplifies_rounding  # If it does, any rewrite looks guilty.
+        if is_traceable and (step := guilty_rewrite(candidate.load, options, reference)):
             return accused_rewrite(step), step.site[1]
     if options.target != "triton":
         optimize_in_place(model, options)

@@ -47,6 +47,8 @@ class Reference:
         """The smallest case that failed in the last check."""
         self.got: list[Mapping[str, Any]] = []
         """The results of the last check, if it failed."""
+        self.amplifies_rounding = False
+        """Whether an output has failed by no more than the model's own noise."""
         self._names = [value.name or "" for value in model.graph.outputs]
         self._random = _random_outputs(model)
         self._cases: Future[list[Case]] = Future()
@@ -119,16 +121,17 @@ class Reference:
         want = self.cases()[number].wanted[name]
         error = compare(name, got, want, self.tolerance)
         is_usual = self.tolerance.given_for(np.dtype("float32")) == [None, None]
-        is_doubtful = error.ok and error.relative > _SURELY_ROUNDING
-        is_doubtful = is_doubtful and is_usual and not self.tolerance.coarse
-        if is_doubtful and getattr(want, "dtype", None) == np.float32 and name in self._noise:
-            noise = self._noise[name]
+        is_doubtful = error.relative > _SURELY_ROUNDING and is_usual and not self.tolerance.coarse
+        if not is_doubtful or getattr(want, "dtype", None) != np.float32 or name not in self._noise:
+            return error
+        noise = self._noise[name]
+        if error.relative > _TIMES_THE_NOISE * noise:
             note = f"rounding moves it by only {noise:.2g}"
-            return (
-                error
-                if error.relative <= _TIMES_THE_NOISE * noise
-                else replace(error, ok=False, note=note)
-            )
+            return replace(error, ok=False, note=note) if error.ok else error
+        if not error.ok:
+            self.amplifies_rounding = True
+            note = f"the model amplifies rounding: a change in its last bits moves this by {noise:.2g}"
+            return replace(error, note=note)
         return error
 
     @cached_property

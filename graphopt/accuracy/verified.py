@@ -22,6 +22,8 @@ from graphopt.ir.nodes import opset_of
 from graphopt.ir.saving import TEXT_FORMATS, staged
 from graphopt.parsers.source import Source
 from graphopt.parsers.tensorflow.ends import Ends
+from graphopt.passes.catalog import catalog
+from graphopt.passes.rule import Exactness
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
@@ -100,6 +102,13 @@ def _optimize_until_right(job: Job, model: ir.Model, reference: Reference | None
             if lower := _opset_that_loads(options, result, original_opset):
                 options, model = replace(options, opset=lower), load()
                 continue
+            if reference.amplifies_rounding and (rounding := _rounding_rules(options)):
+                _log.warning(
+                    "rules that reorder float arithmetic are left out, which turning the check off "
+                    "would keep (%s)", result.check,
+                )  # fmt: skip
+                options, model = replace(options, skip=options.skip | rounding), load()
+                continue
             guilty = (
                 None if len(left_out) >= _MOST_FAULTS else guilty_rewrite(load, options, reference)
             )
@@ -121,6 +130,12 @@ def _optimize_until_right(job: Job, model: ir.Model, reference: Reference | None
         if reference is not None:
             reference.wait()  # A thread inside ONNX Runtime would crash the exit.
         raise
+
+
+def _rounding_rules(options: Options) -> set[str]:
+    """Those still on. Folding stays, since it seldom rounds otherwise than the runtime does."""
+    found = {entry.name for entry in catalog() if entry.exactness == Exactness.ROUNDING.value}
+    return found - options.skip - {"fold_constants", "addn_to_reduce_sum"}
 
 
 def _deliver(job: Job, result: Optimized, reference: Reference | None) -> bool:

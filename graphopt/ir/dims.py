@@ -60,7 +60,7 @@ def plainly(text: object) -> str:
     return re.sub(r"(?<=[\w'])!\d+", "", str(text))
 
 
-def spelled_size(size: Dim, longest: int = 24) -> str:
+def spelled_size(size: Dim, longest: int = 14) -> str:
     """A question mark stands for a formula that is too long, or that has unnamed sizes."""
     text = plainly(size).replace("+ -1*", "- ").replace("+ -", "- ")
     return "?" if "?" in text or (len(text) > longest and declarable(size) is None) else text

@@ -58,7 +58,9 @@ def staged(
 
 def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
     """Write the model into a private folder, for a runtime to load."""
-    return StagedModel(model, folder, folder / "model.onnx", 0 if separate_weights else None).path
+    with progress.listening(lambda *_: None):  # It is a detail of some other stage.
+        limit = 0 if separate_weights else None
+        return StagedModel(model, folder, folder / "model.onnx", limit).path
 
 
 class StagedModel:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, quote, suggestion
 from graphopt.ir.extras import extras_of
+from graphopt.ir.infer import Analysis, analyze
 from graphopt.ir.nodes import opset_of
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import OLDEST_OPSET, require_known_opset, validate
@@ -107,7 +108,10 @@ def finish(model: ir.Model, builder: Builder) -> None:
     cleanup.remove_unused_functions(model)
     cleanup.remove_unused_weights(model)
     if builder.options.annotate:
-        cleanup.annotate_shapes(model, builder)
+        facts: Analysis = builder
+        if any(node.graph is None for node in builder.bounding):  # Its bound may have gone too.
+            (facts := analyze(model)).rule_out_small_inputs()
+        cleanup.annotate_shapes(model, facts)
 
 
 def _is_enabled(rule: Rule, builder: Builder) -> bool:

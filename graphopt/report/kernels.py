@@ -45,7 +45,10 @@ class _Use:
         profile = launch.profile.at(lambda size: max(typical(size), 1))
         flops, traits = typical(profile.flops), profile.traits
         self.operand_bytes = traits.element_bytes if flops else None
-        self.operations += flops or math.prod(profile.extents[:2]) * max(traits.operations, 1)
+        # Of a routine, only the traffic is known, so each element that it moves counts as one.
+        elements = profile.traffic // traits.element_bytes if traits.is_routine else 0
+        others = max(elements, math.prod(profile.extents[:2]) * max(traits.operations, 1))
+        self.operations += flops or others
         self.traffic += profile.traffic
         self.seconds += launch_seconds(profile, launch.tiles, gpu)
         self.least += least_seconds(profile, gpu)
@@ -87,7 +90,7 @@ def _target(plan: Plan, compiled: dict[str, Any]) -> Content:
         Point(
             f"{gpu.name}-{name}",
             f"{name}: {use.seconds / whole:.0%} of the time",
-            use.operations / use.traffic,
+            use.operations / max(use.traffic, 1),
             use.operations / use.seconds,
             use.seconds / whole,
             use.operand_bytes,
@@ -113,7 +116,7 @@ def _kernel(gpu: Gpu, use: _Use, compiled: dict[str, Any]) -> Html:
     cells: list[Content] = [compiled[key] for key in ("launches", "vgprs", "spilled_vgprs")]
     cells += [
         amount(compiled["lds_bytes"]),
-        "x".join(map(str, filter(None, tiles[:3]))),
+        "x".join(map(str, tiles[: 3 if tiles[2] > 1 else 2])),
         tiles.waves,
     ]
     if use.seconds:

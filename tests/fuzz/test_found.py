@@ -27,6 +27,10 @@ GRAPHS = {
         13,
         "(float[4, 6, 6] x) => (y) { a = Transpose<perm = [0, 2, 1]>(x) b = Conv(a, w) c = Transpose<perm = [1, 0, 2]>(b) d = Neg(c) e = Transpose<perm = [1, 2, 0]>(d) f = Softmax(e) g = Concat<axis = 1>(f, e) h = Transpose<perm = [0, 2, 1]>(g) y = Conv(h, w) }",
     ),
+    "a size that only a removed Reshape bounds": (
+        13,
+        "(float[N, M] x) => (y) <int64[1] last = {-1}, int64[1] end = {99999}, int64[1] one = {1}, int64[2] same = {0, -1}> { r = Reshape(x, same) a = Slice(r, last, end) b = Neg(a) y = Exp(b) }",
+    ),
     "an unused constant that a rule takes up": (
         13,
         "(float[N, 4] x) => (y) <int64[1] unused = {0}, int64[1] zero = {0}, int64[1] one = {1}> { a = Transpose(x) b = Slice(a, zero, one, one) y = Transpose(b) }",
