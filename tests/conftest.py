@@ -1,5 +1,6 @@
 import json
 import os
+from types import SimpleNamespace
 
 # The interpreter multiplies many small tiles, which threads only slow down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -27,15 +28,25 @@ def pretended(monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def command(graphopt_cli):
     """Runs the command line with --json, and gives its object and what it wrote besides."""
-    from graphopt.cli.main import main
 
     def run(*arguments, status=0):
-        capsys.readouterr()
-        found = main([*map(str, arguments), "--json"])
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return json.loads(out) | {"stderr": err}
+        result = graphopt_cli(*arguments, "--json")
+        assert result.status == status, result.err
+        return json.loads(result.out) | {"stderr": result.err}
 
     return run
+
+
+@pytest.fixture
+def graphopt_cli(capsys):
+    from graphopt.cli.main import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        return SimpleNamespace(status=status, out=captured.out, err=captured.err)
+
+    return call

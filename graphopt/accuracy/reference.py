@@ -130,7 +130,9 @@ class Reference:
             return replace(error, ok=False, note=note) if error.ok else error
         if not error.ok:
             self.amplifies_rounding = True
-            note = f"the model amplifies rounding: a change in its last bits moves this by {noise:.2g}"
+            note = (
+                f"the model amplifies rounding: a change in its last bits moves this by {noise:.2g}"
+            )
             return replace(error, note=note)
         return error
 

@@ -23,10 +23,10 @@ from graphopt.ir.saving import TEXT_FORMATS, staged
 from graphopt.parsers.source import Source
 from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.passes.catalog import catalog
-from graphopt.passes.rule import Exactness
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.rule import Exactness
 from graphopt.passes.trace import Step, Trace
 
 _MOST_FAULTS = 8

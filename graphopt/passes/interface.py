@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, listing, quote, sole_input, suggestion
 from graphopt.ir.dims import declarable
-from graphopt.ir.facts import Facts, declared_dtype
+from graphopt.ir.facts import Facts
 from graphopt.ir.infer import analyze
 from graphopt.ir.nodes import all_graphs, defined_values, describe, use_count
 from graphopt.passes.cleanup import unlist_legacy_weights
@@ -63,10 +63,10 @@ def _drop(graph: ir.Graph, names: Sequence[str]) -> None:
 
 def _retype(model: ir.Model, types: Mapping[str, ir.DataType], floats: ir.DataType | None) -> None:
     unlist_legacy_weights(model)
-    graph, names = model.graph, Names(model)
+    graph, names, facts = model.graph, Names(model), analyze(model)
     for ports in (graph.outputs, graph.inputs):
         for place, inner in enumerate(list(ports)):
-            name, old = inner.name or "", declared_dtype(inner)
+            name, old = inner.name or "", facts.dtype(inner)
             new = types.get(name, floats if old == ir.DataType.FLOAT else None)
             if new is None or new == old or (inner.is_initializer() and name not in types):
                 continue
@@ -91,7 +91,7 @@ def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None
     values = {value.name: value for value in defined_values(graph) if value.name}
     for name in (*inputs, *outputs):
         value = values.get(name) or _not_found("value", name, values)
-        if not (value.is_graph_input() or value.is_graph_output()):
+        if value.type is None or not (value.is_graph_input() or value.is_graph_output()):
             _declare(value, facts)
         if value.type is None:
             raise GraphoptError(

@@ -72,7 +72,6 @@ def rule(
 
     The function's name names the rule, and the first paragraph of its docstring is the law.
     `when` says, once for each model, whether the rule suits the opset and the target.
-    Only the built-in rules apply by default; pass any other to `graphopt.optimize`.
     """
 
     def register(function: Callable[..., Outcome]) -> Rule:

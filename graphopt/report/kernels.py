@@ -37,7 +37,7 @@ class _Use:
     operand_bytes: int | None = None
 
     def add(self, task: Task) -> None:
-        self.origins |= dict.fromkeys(task.origins)
+        self.origins |= dict.fromkeys(task.checks or task.origins)
         self.notes |= dict.fromkeys(task.notes)
 
     def count(self, launch: Launch, gpu: Gpu) -> None:

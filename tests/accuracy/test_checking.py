@@ -114,3 +114,13 @@ def test_a_result_that_cannot_be_mended_is_not_written(monkeypatch, tmp_path):
     monkeypatch.setattr(cleanup, "remove_unused_functions", damage)
     assert main([str(MODELS / "convnet.onnx"), "-o", str(tmp_path / "out.onnx")]) == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_amplifies_rounding_loses_only_the_rules_that_round(caplog):
+    model = parse(
+        "(float[64, 64] x) => (y) <float a = {3000.1}, float b = {7000.3}> { i = Identity(x) s = Mul(i, a) t = Mul(s, b) y = Sin(t) }"
+    )
+    assert operators(graphopt.optimize(model, check=False)) == "Mul Sin"
+    assert operators(graphopt.optimize(model)) == "Mul Mul Sin"
+    assert "rules that reorder float arithmetic are left out" in caplog.text
+    assert "amplifies rounding" in graphopt.check(model).outputs[0].note

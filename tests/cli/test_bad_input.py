@@ -133,7 +133,7 @@ def test_damaged_bytes_end_in_a_result_or_a_message(tmp_path, graphopt_cli, seed
     ("arguments", "complaint"),
     [
         (["--skip", "identiti"], "did you mean 'identity'"),
-        (["--frobnicate"], "unrecognized arguments"),
+        (["--frobnicate"], "there is no option '--frobnicate'"),
         (
             ["--feed", MODELS / "encoder.npz"],
             "there is no input 'input_ids'; the inputs are 'image'",

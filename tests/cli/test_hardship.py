@@ -55,7 +55,8 @@ def test_names_stay_text_in_every_command(name, tmp_path, graphopt_cli):
     onnx.save(hostile("Sub", name), b)
     np.savez(feed, **{f"{name}x": np.ones((1, 4), np.float32), f"{name}i": np.int64([0, 9])})
     commands = [
-        (0, a, "-o", work / "out.onnx", "--trace"),
+        (0, a, "-o", work / "out.onnx", "--trace", "--report", work / "out.html"),
+        (0, "inspect", a, b),
         (1, "check", a, b, "--reduce", work / "small"),
         (0, "compile", a, "--arch", "gfx942", "-o", work / "a.gopt", "--dump", work / "dump"),
         (2, "run", work / "a.gopt", "--feed", feed, "-o", work / "out.npz", "--backend", "triton"),
@@ -66,6 +67,7 @@ def test_names_stay_text_in_every_command(name, tmp_path, graphopt_cli):
         assert result.status == status, result.err
         assert (result.out + result.err).replace("\n", "").isprintable()
     assert all(work in path.parents for path in tmp_path.rglob("*") if path.is_file())
+    assert name not in (work / "out.html").read_text("utf-8") or name == "../../up"
     assert not any(name in path.read_text() for path in work.glob("dump/*/*.py"))
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.ir import saving
+from graphopt.ir import saving, weights
 from tests.support import assert_equivalent, parse
 
 
@@ -86,3 +86,25 @@ def test_a_file_that_changes_under_a_loaded_model_is_an_error(tmp_path):
     with pytest.raises(graphopt.GraphoptError, match="changed after the model was loaded"):
         graphopt.save(model, tmp_path / "out.onnx")
     assert names(tmp_path) == ["in.onnx"]
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_model_replaces_its_own_files_where_open_ones_cannot_be(tmp_path, monkeypatch, external):
+    """As on Windows."""
+
+    def unless_open(change):
+        def changed(*paths, **options):
+            if any(str(file.path) == str(paths[-1]) for file in weights._HELD):
+                raise PermissionError("it is in use")
+            change(*paths, **options)
+
+        return changed
+
+    graphopt.save(layer(), path := tmp_path / "m.onnx", external_data=external)
+    model, files = graphopt.load(path), names(tmp_path)
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, unless_open(getattr(os, name)))
+    for _ in range(2):
+        graphopt.save(model, path)
+        assert names(tmp_path) == files
+        assert_equivalent(layer(), onnx.load(path))
