@@ -9,6 +9,7 @@ from typing import Any
 from graphopt.cli.common import Outcome, reporting, require_distinct, sized_model, wrote
 from graphopt.cli.display import table
 from graphopt.errors import about
+from graphopt.notation import counted
 from graphopt.parsers.source import Source
 from graphopt.passes.trace import Trace
 from graphopt.rocm import table_files
@@ -36,8 +37,12 @@ def main(arguments: Namespace) -> Outcome:
         for kernel, x in target["kernels"].items():
             counts = (x[key] for key in ("launches", "vgprs", "spilled_vgprs", "lds_bytes"))
             flags = ("yes" if x[key] else "-" for key in ("matrix_instructions", "wide_loads"))
-            rows.append((kernel, *counts, *flags))
-        totals = f"{target['launches']} launches of {len(target['kernels'])} kernels"
+            rows += [(kernel, *counts, *flags)] * bool(x["launches"] or x["spilled_vgprs"])
+        running = sum(bool(x["launches"]) for x in target["kernels"].values())
+        variants = counted(len(target["kernels"]) - running, "variant")
+        totals = (
+            f"{target['launches']} launches of {running} kernels, with {variants} for other sizes"
+        )
         blocks.append(f"{table(rows)}\n{totals}\n")
     data = {"output": str(output), "targets": build.targets}
     return Outcome("\n".join([*blocks, wrote(output, arguments.report)]), data, is_receipt=True)
