@@ -109,7 +109,7 @@ def finish(model: ir.Model, builder: Builder) -> None:
     cleanup.remove_unused_weights(model)
     if builder.options.annotate:
         facts: Analysis = builder
-        if any(node.graph is None for node in builder.bounding):  # Its bound may have gone too.
+        if builder.has_bounds:  # The nodes that gave them may be gone.
             (facts := analyze(model)).rule_out_small_inputs()
         cleanup.annotate_shapes(model, facts)
 

@@ -18,7 +18,7 @@ from collections import Counter
 
 import numpy as np
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
 import graphopt
@@ -36,6 +36,7 @@ from tests.support import assert_same, run, runner
 TOLERANCE = 2e-4
 RIGHTLY_REFUSED = "GroupNormalization node .* needs|must be 0 or 1|addends differ|Concat node .* 0 .*must be equal"
 """ONNX Runtime runs these all the same."""
+REFUSING_EMPTY_TENSORS = "fuse_attention", "fuse_causal_conv", "fuse_causal_conv_state", "fuse_group_norm"
 SECONDS_FOR_A_SEED = 120
 IN_THE_ORIGINAL = multiprocessing.RawValue("b")
 
@@ -62,7 +63,7 @@ def graph_of(seed):
 
 def assert_agrees(model, candidate, counts, reference=False, finite=False):
     """A result counts as wrong unless the two runtimes disagree about the original."""
-    fused = counts["fuse_attention"] or counts["fuse_group_norm"]
+    fused = any(counts[rule] for rule in REFUSING_EMPTY_TENSORS)
     with not_ours():
         original, feeds = runner(model, reference), valid_feeds(model)
     for feed in feeds:
@@ -77,7 +78,7 @@ def assert_agrees(model, candidate, counts, reference=False, finite=False):
             assert_same(candidate(feed), wanted, tolerance=TOLERANCE)
             counts["inputs"] += 1
         except Exception as error:
-            if not all(x.size for x in feed.values()) and fused and isinstance(error, Fail):
+            if not all(x.size for x in feed.values()) and fused and isinstance(error, Fail | InvalidArgument):
                 counts["empty inputs that ONNX Runtime's fused operators refuse"] += 1
                 continue
             if not is_disputed(model, feed):

@@ -47,8 +47,8 @@ class Analysis(Facts):
         self._loop_depth = 0
         self._main = model.graph
         self._positive: dict[Dim, ir.Node] = {}
-        self.bounding: set[ir.Node] = set()
-        """The nodes from which a lower bound on an input's size was taken."""
+        self.has_bounds = False
+        """Whether some node has given a lower bound on an input's size."""
         for value in model.graph.inputs:
             if value.is_initializer() and model.ir_version < 4:
                 continue  # Weights had to be listed as inputs then, and are constant.
@@ -112,7 +112,7 @@ class Analysis(Facts):
                     value, Result(self.dtype(value), [substitute(size, raised) for size in shape])
                 )
         if raised:
-            self.bounding.update(node for _, node in bounds.values())
+            self.has_bounds = True
             self.infer_graph(self._main)
         return dict(bounds.values())
 
