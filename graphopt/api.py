@@ -19,6 +19,7 @@ from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
 from graphopt.ir import saving
 from graphopt.ir.serialize import outline_of, to_proto
+from graphopt.notation import as_list
 from graphopt.parsers.source import Exported, ModelLike, Source, is_exported
 from graphopt.passes.interface import Interface
 from graphopt.passes.options import Options, Pass
@@ -45,7 +46,7 @@ def load(
     `signature` chooses among a SavedModel's. The graph is cut at `inputs` and `outputs`, if given.
     """
     with about(path):
-        ends = Interface(inputs=_names(inputs), outputs=_names(outputs))
+        ends = Interface(inputs=as_list(inputs), outputs=as_list(outputs))
         return load_with(Source(Path(path), signature), ends)
 
 
@@ -116,9 +117,9 @@ def optimize(
     if target not in ("onnx", "onnxruntime"):
         raise GraphoptError(f"unknown target {quote(target)}; choose onnx or onnxruntime")
     options = Options(
-        target, opset, fp16, fast_math, tuple(rules), tuple(passes), frozenset(_names(skip))
+        target, opset, fp16, fast_math, tuple(rules), tuple(passes), frozenset(as_list(skip))
     )
-    ends = _names(inputs), _names(outputs)
+    ends = as_list(inputs), as_list(outputs)
     interface = Interface(input_shapes or {}, dims or {}, *ends, freeze=freeze)
     result = optimize_verified(Job(Source(model), options, interface, check, Wishes(feed or {})))
     result.warn_if_unchecked()
@@ -138,10 +139,6 @@ class OptimizePass(ir.passes.FunctionalPass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         result = optimize(model, **self._settings)
         return ir.passes.PassResult(result, modified=outline_of(result) != outline_of(model))
-
-
-def _names(given: Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
 
 
 def compile(

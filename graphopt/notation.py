@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from graphopt.errors import GraphoptError, quote
 
 
 def parse_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def as_list(given: str | Iterable[str]) -> list[str]:
+    """A lone string is one item, not its letters."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def parse_shape(text: str) -> tuple[str, list[int | str]]:

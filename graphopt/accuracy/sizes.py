@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from graphopt.ir.dims import Shape, ShapeConflict
-from graphopt.ir.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
+from graphopt.ir.polynomial import Atom, Dim, atom_of, ceil_div, evaluate, symbols_of
 
 Sizes = dict[Atom, int]
 # For each of the two runs: the batch, and lengths to try in turn. Small comes first, as it is
@@ -75,7 +75,7 @@ def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
 def _suggestions(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> list[int]:
     """The value that closes the gap if it is linear in `atom`, and rounder values nearby."""
     current = sizes[atom]
-    values = [-(-current // unit) * unit for unit in (2, 8, 32)]
+    values = [ceil_div(current, unit) * unit for unit in (2, 8, 32)]
     here, there = (_gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))
     if here is not None and there is not None and here != there:
         values.insert(0, current - here // (there - here))

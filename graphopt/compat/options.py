@@ -14,7 +14,7 @@ from graphopt.compat.rule_names import FOLDING, all_but_folding, rules_for
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, quote, suggestion
 from graphopt.ir.census import weights_of
 from graphopt.ir.ort import newest_opset
-from graphopt.notation import parse_bytes, parse_shape
+from graphopt.notation import as_list, parse_bytes, parse_shape
 from graphopt.passes.interface import Shapes
 
 Option = Callable[[Job, Any], Job]
@@ -81,13 +81,9 @@ def _skipping(job: Job, rules: Iterable[str]) -> Job:
     return _with(job, "options", skip=job.options.skip.union(rules))
 
 
-def _each(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
-
-
 def _shapes(given: Mapping[str | None, Iterable[Any]] | Iterable[str]) -> Shapes:
     if not isinstance(given, Mapping):
-        return dict(map(parse_shape, _each(given)))
+        return dict(map(parse_shape, as_list(given)))
     return {
         name or "": [x if isinstance(x, str) else -1 if x is None else int(x) for x in shape]
         for name, shape in given.items()
@@ -111,7 +107,7 @@ def _input_data(job: Job, feed: Mapping[str, Any]) -> Job:
 
 @_option("input_data_path")
 def _input_files(job: Job, given: Iterable[str]) -> Job:
-    for text in _each(given):
+    for text in as_list(given):
         name, _, path = text.rpartition(":")
         if path.startswith("\\") and name[-2:-1] == ":":  # A Windows drive.
             name, path = name[:-2], f"{name[-1]}:{path}"
@@ -124,7 +120,7 @@ def _input_files(job: Job, given: Iterable[str]) -> Job:
 
 @_option("model_check_inputs")
 def _shapes_or_files(job: Job, given: Iterable[str]) -> Job:
-    for text in _each(given):
+    for text in as_list(given):
         job = (_input_files if text.endswith(".npy") else _test_shapes)(job, text)
     return job
 
@@ -150,13 +146,13 @@ _option("inline_functions")(lambda job, on: job if on else _skipping(job, ["inli
 _option("skip_constant_folding")(lambda job, on: _skipping(job, FOLDING) if on else job)
 _option("skip_fuse_bn")(lambda job, on: _skip_passes(job, "fuse_bn_into_conv") if on else job)
 _option("mutable_initializer")(lambda job, on: _with(job, "interface", freeze=not on))
-_option("unused_output")(lambda job, x: _with(job, "interface", dropped_outputs=_each(x)))
+_option("unused_output")(lambda job, x: _with(job, "interface", dropped_outputs=as_list(x)))
 _option("save_as_external_data")(lambda job, on: replace(job, inline_limit=0) if on else job)
 
 
 @_option("skipped_optimizers", "skip_optimizations", "skip_fusion_patterns")
 def _skip_passes(job: Job, names: str | Iterable[str]) -> Job:
-    return _skipping(job, rules_for(_each(names)))
+    return _skipping(job, rules_for(as_list(names)))
 
 
 @_option("skip_shape_inference", "no_shape_infer")
@@ -183,7 +179,7 @@ def _opset(job: Job, opset: int | str) -> Job:
 
 def _ends(job: Job, side: str, given: str | Iterable[str]) -> Job:
     names, types = [], dict(job.interface.types)
-    for text in _each(given):
+    for text in as_list(given):
         name, _, kind = text.rpartition(":")
         is_typed = bool(name) and kind in _TYPES
         names.append(name if is_typed else text)

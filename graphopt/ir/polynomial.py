@@ -148,6 +148,10 @@ def total(dims: Iterable[Dim]) -> Dim:
     return polynomial(term for dim in dims for term in terms_of(dim))
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def map_symbols(dim: Dim, replace: Callable[[Atom], Dim]) -> Dim:
     """Replace each symbol, and simplify what is built on it again."""
     if not isinstance(dim, Expr):

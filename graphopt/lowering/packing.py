@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphopt.ir import weights
 from graphopt.ir.dims import floordiv, modulo
+from graphopt.ir.polynomial import ceil_div
 from graphopt.ir.weights import Array
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, Element
@@ -34,12 +35,12 @@ def packed_weight(cx: Context, tensor: weights.Tensor, axis: int) -> Element:
     count, length = 8 // bits, shape.pop(axis)
 
     def pack(values: Array) -> Array:
-        codes = np.zeros((*shape, -(-length // count) * count), np.uint8)
+        codes = np.zeros((*shape, ceil_div(length, count) * count), np.uint8)
         codes[..., :length] = np.moveaxis(np.atleast_1d(values).astype(np.int8), axis, -1)
         codes &= (1 << bits) - 1
         return np.bitwise_or.reduce([codes[..., n::count] << n * bits for n in range(count)])
 
-    stored = weights.derive(pack, [tensor], ir.DataType.UINT8, (*shape, -(-length // count)))
+    stored = weights.derive(pack, [tensor], ir.DataType.UINT8, (*shape, ceil_div(length, count)))
     read = unpacked(cx.weight(stored), bits, signed=tensor.dtype.is_signed())
     return lambda index: read((*index[:axis], *index[axis + 1 :], index[axis]) if index else (0,))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from graphopt.errors import GraphoptError
+from graphopt.ir.polynomial import ceil_div
 from graphopt.ops.programs import require_shape, require_tensors, run, type_name
 from graphopt.rocm.tables import BYTES, FLOATS, Gemm
 from graphopt.runtime.gemms import SCALE_BLOCK, gemm_model
@@ -28,10 +29,10 @@ def blockscale_gemm(
     (n, k), kind = w.shape, type_name("x", x.dtype, BYTES)
     partners = BYTES[:1] if kind == "int8" else BYTES[1:]
     gemm = Gemm(n, k, kind, type_name("w", w.dtype, partners), "blockscale")
-    rows, blocks = x.shape[:-1], -(-k // SCALE_BLOCK)
+    rows, blocks = x.shape[:-1], ceil_div(k, SCALE_BLOCK)
     require_shape("x", x, (*rows, k))
     require_shape("x_scale", x_scale, (*rows, blocks))
-    require_shape("w_scale", w_scale, (-(-n // SCALE_BLOCK), blocks), (n, blocks))
+    require_shape("w_scale", w_scale, (ceil_div(n, SCALE_BLOCK), blocks), (n, blocks))
     feed = {"x": x.reshape(-1, k), "w": w, "x_scale": x_scale.reshape(-1, blocks)}
     results = run(
         gemm_model,
@@ -62,12 +63,12 @@ def weight_only_gemm(
     if w.dim() != 3 or not w.numel() or not x.dim() or not x.shape[-1]:
         raise GraphoptError("w must be [N, blocks, bytes of a block] and x [..., K], none empty")
     n, k, block = len(w), x.shape[-1], w.shape[2] * 8 // bits
-    require_shape("w", w, (n, -(-k // block), w.shape[2]))
+    require_shape("w", w, (n, ceil_div(k, block), w.shape[2]))
     require_shape("scales", scales, w.shape[:2], (n * w.shape[1],))
     feed = {"x": x.reshape(-1, k), "w": w, "w_scale": scales.reshape(n, -1)}
     if zero_points is not None:
         require_tensors(zero_points=zero_points)
-        packed = -(-w.shape[1] * bits // 8)
+        packed = ceil_div(w.shape[1] * bits, 8)
         require_shape("zero_points", zero_points, (n, packed), (n * packed,))
         feed["w_zero"] = zero_points.reshape(n, packed)
     gemm = Gemm(n, k, type_name("x", x.dtype, FLOATS), f"int{bits}")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphopt.accuracy.verified import Optimized
 from graphopt.ir.census import Census, by_change, census_of
 from graphopt.ir.nodes import describe, opset_of, walk
+from graphopt.ir.polynomial import ceil_div
 from graphopt.notation import amount, counted
 from graphopt.passes.catalog import catalog
 from graphopt.passes.trace import Trace
@@ -57,7 +58,7 @@ def _operators(before: Census, after: Census) -> Content:
         (op, *pair, tag("div.bars", (tag("div", style=f"width: {n / most:.1%}") for n in pair)))
         for op, *pair in counts
     ]
-    step = max(-(-len(rows) // 3), _ROWS_IN_A_COLUMN)
+    step = max(ceil_div(len(rows), 3), _ROWS_IN_A_COLUMN)
     titles = "Operator", ">Before", ">After", ""
     return tag(
         "div.columns", (table(titles, rows[n : n + step]) for n in range(0, len(rows), step))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphopt.ir.polynomial import ceil_div
 from graphopt.rocm.gpus import Gpu
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -67,7 +68,7 @@ def paddings(m: int, n: int) -> list[int]:
     """The values of M whose rows serve `m`, the best first. These steps are aiter's."""
     step = next((step for most, step in _PADDING if m <= most), _WIDEST_PADDING)
     power = _SATURATING_M if m > _SATURATING_M and n > _SATURATING_N else 1 << (m - 1).bit_length()
-    return [m, -(-m // step) * step, power]
+    return [m, ceil_div(m, step) * step, power]
 
 
 class Table:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from graphopt.ir.polynomial import ceil_div
 from graphopt.rocm.tables import FLOATS, Gemm
 from graphopt.runtime.graphs import TYPES, graph, port
 
@@ -30,7 +31,7 @@ def gemm_model(
 
     `output` is the result's type where x has 8 bits. `rows_a_scale` rows of w share each scale.
     """
-    n, k, blocks = gemm.n, gemm.k, -(-gemm.k // block)
+    n, k, blocks = gemm.n, gemm.k, ceil_div(gemm.k, block)
     inputs, nodes = [port("x", gemm.dtype_a, "M", k)], []
     floating = gemm.dtype_a if gemm.dtype_a in FLOATS else "float32"
 
@@ -42,7 +43,7 @@ def gemm_model(
         elif isinstance(rows, str) or rows_a_scale == 1:
             inputs.append(f"float[{rows}, {blocks}] {scale}")
         else:
-            inputs.append(f"float[{-(-rows // rows_a_scale)}, {blocks}] {scale}")
+            inputs.append(f"float[{ceil_div(rows, rows_a_scale)}, {blocks}] {scale}")
             nodes.append(_repeated_rows(scale, rows, rows_a_scale, blocks))
             scale += "_rows"
         nodes.append(f"{name}_wide = DequantizeLinear<{how}>({name}, {scale})")
@@ -52,7 +53,7 @@ def gemm_model(
         if bits := weight_bits(gemm):
             inputs.append(f"uint8[{n}, {blocks}, {block * bits // 8}] {name}")
             inputs.append(port(f"{name}_scale", floating, n, blocks))
-            inputs.extend([f"uint8[{n}, {-(-blocks * bits // 8)}] {name}_zero"] * zero_points)
+            inputs.extend([f"uint8[{n}, {ceil_div(blocks * bits, 8)}] {name}_zero"] * zero_points)
             sizes = f"K = {k}, N = {n}, bits = {bits}, block_size = {block}"
             operands = f"{left}, {name}, {name}_scale" + f", {name}_zero" * zero_points
             return f"com.microsoft.MatMulNBits<{sizes}>({operands})"
@@ -74,7 +75,7 @@ def gemm_model(
 
 def _repeated_rows(name: str, rows: int, times: int, columns: int) -> str:
     """Only views, so the kernel reads the scales where they lie."""
-    few = -(-rows // times)
+    few = ceil_div(rows, times)
     return f"""
         zero = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()
         spread = Constant<value_ints = [{few}, {times}, {columns}]>()

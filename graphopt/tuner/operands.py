@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from graphopt.ir.polynomial import ceil_div
 from graphopt.rocm.tables import FLOATS, Gemm
 from graphopt.runtime.gemms import SCALE_BLOCK, weight_bits
 
@@ -29,7 +30,7 @@ class Operands:
 
     def _operand(self, name: str, rows: int, kind: str, size: float) -> torch.Tensor:
         """Adds it to the feed, and returns what it stands for. Its values are about `size`."""
-        gemm, blocks = self._gemm, -(-self._gemm.k // SCALE_BLOCK)
+        gemm, blocks = self._gemm, ceil_div(self._gemm.k, SCALE_BLOCK)
         bits = weight_bits(gemm) if name != "x" else None
         if kind in FLOATS:
             self.feed[name] = (self._uniform(rows, gemm.k) * size).to(getattr(torch, kind))

@@ -33,10 +33,15 @@ from tests.fuzz.random_graphs import Generator, valid_feeds
 from tests.fuzz.random_networks import check_network
 from tests.support import assert_same, run, runner
 
-TOLERANCE = 2e-4
+TOLERANCE, HALF_STEP = 2e-4, float(np.finfo(np.float16).eps)
 RIGHTLY_REFUSED = "GroupNormalization node .* needs|must be 0 or 1|addends differ|Concat node .* 0 .*must be equal"
 """ONNX Runtime runs these all the same."""
-REFUSING_EMPTY_TENSORS = "fuse_attention", "fuse_causal_conv", "fuse_causal_conv_state", "fuse_group_norm"
+REFUSING_EMPTY_TENSORS = (
+    "fuse_attention",
+    "fuse_causal_conv",
+    "fuse_causal_conv_state",
+    "fuse_group_norm",
+)
 SECONDS_FOR_A_SEED = 120
 IN_THE_ORIGINAL = multiprocessing.RawValue("b")
 
@@ -75,10 +80,16 @@ def assert_agrees(model, candidate, counts, reference=False, finite=False):
         if finite and not all(np.isfinite(x).all() for x in wanted):
             continue
         try:
-            assert_same(candidate(feed), wanted, tolerance=TOLERANCE)
+            # A float32 result of float16 arithmetic is only as exact as that.
+            is_half = any(x.dtype == np.float16 for x in feed.values())
+            assert_same(candidate(feed), wanted, tolerance=HALF_STEP if is_half else TOLERANCE)
             counts["inputs"] += 1
         except Exception as error:
-            if not all(x.size for x in feed.values()) and fused and isinstance(error, Fail | InvalidArgument):
+            if (
+                not all(x.size for x in feed.values())
+                and fused
+                and isinstance(error, Fail | InvalidArgument)
+            ):
                 counts["empty inputs that ONNX Runtime's fused operators refuse"] += 1
                 continue
             if not is_disputed(model, feed):

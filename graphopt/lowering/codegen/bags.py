@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphopt.ir.dims import ceildiv, modulo
-from graphopt.ir.polynomial import Dim
+from graphopt.ir.polynomial import Dim, ceil_div
 from graphopt.lowering.bounds import FINDINGS
 from graphopt.lowering.codegen.runs import load_runs_once
 from graphopt.lowering.codegen.source import Term, built
@@ -49,7 +49,7 @@ def _sum_members(
     """In order. Each trip asks for `most` rows before it waits for the first."""
     (bag, member, column), length = part.axes, part.operands["length"]
     fixed = int(length.value) if isinstance(length, Const) else None
-    at_once = -(-fixed // -(-fixed // most)) if fixed else most
+    at_once = ceil_div(fixed, ceil_div(fixed, most)) if fixed else most
     members = [Var(f"member_{n}", member.extent + 1) for n in range(at_once)]
     terms = [rewrite(part.operands["term"], {member: var.index}) for var in members]
     limit = w.let("length", w.zeroed(length, bag) if bag in length.free else w.value(length))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from graphopt.ir.polynomial import ceil_div
 from graphopt.lowering.tuning.candidates import (
     Tiles,
     head_tiles,
@@ -58,7 +59,7 @@ def launch_seconds(
     if profile.traits.is_routine:  # Only its traffic is modelled.
         return LAUNCH_SECONDS + LOAD_SECONDS + _streaming_seconds(profile.traffic, gpu)
     work = _work(profile, tiles)
-    each_unit = _ceil(work.programs, gpu.compute_units)
+    each_unit = ceil_div(work.programs, gpu.compute_units)
     together = max(min(each_unit, _residency(profile, tiles, gpu, compiled)), 1)
     computing = work.operations / _UNIT_OPERATIONS_A_SECOND
     if work.flops:
@@ -98,8 +99,8 @@ def _work(profile: Profile[int], tiles: Tiles) -> _Work:
     if traits.kind == "dot":
         batch, rows, columns, depth = profile.extents
         return _Work(
-            batch * _ceil(rows, m) * _ceil(columns, n) * tiles.split,
-            _ceil(_ceil(depth, k), tiles.split),
+            batch * ceil_div(rows, m) * ceil_div(columns, n) * tiles.split,
+            ceil_div(ceil_div(depth, k), tiles.split),
             (m * traits.loads[0] + n * traits.loads[1]) * k * traits.element_bytes,
             (m + n) * k * traits.operations // 2 + 3 * m * n * bool(traits.block),
             2 * m * n * k * traits.accumulators,
@@ -107,8 +108,8 @@ def _work(profile: Profile[int], tiles: Tiles) -> _Work:
     if traits.kind == "attention":
         (heads, queries, keys), (depth, width) = profile.extents[:3], head_tiles(profile)
         return _Work(
-            heads * _ceil(queries, m),
-            _ceil(keys, n),
+            heads * ceil_div(queries, m),
+            ceil_div(keys, n),
             n * (depth * traits.loads[1] + width * traits.loads[2]) * traits.element_bytes,
             m * n * _SOFTMAX_OPERATIONS + n * depth * traits.operations,
             2 * m * n * (depth + width),
@@ -116,11 +117,11 @@ def _work(profile: Profile[int], tiles: Tiles) -> _Work:
     rows, length, *picks = profile.extents
     loaded = m * n * (traits.loads[0] + traits.fills_rows) * max(traits.element_bytes, 2)
     if traits.kind == "pointwise":
-        return _Work(_ceil(rows, m) * _ceil(length, n), 1, loaded, m * n * traits.operations)
+        return _Work(ceil_div(rows, m) * ceil_div(length, n), 1, loaded, m * n * traits.operations)
     passes = picks[0] if picks else 1 if is_resident(profile, tiles) else traits.passes
-    trips = _ceil(_ceil(length, n), tiles.split) * passes
+    trips = ceil_div(ceil_div(length, n), tiles.split) * passes
     return _Work(
-        _ceil(rows, m) * tiles.split, trips, loaded, m * n * traits.operations // max(passes, 1)
+        ceil_div(rows, m) * tiles.split, trips, loaded, m * n * traits.operations // max(passes, 1)
     )
 
 
@@ -145,7 +146,3 @@ def _streaming_seconds(count: int, gpu: Gpu) -> float:
 
 def _overlapped(a: float, b: float) -> float:
     return max(a, b) + _OVERLAP_MISSED * min(a, b)
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)

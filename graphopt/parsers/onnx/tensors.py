@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, cause, quote
+from graphopt.ir.polynomial import ceil_div
 from graphopt.ir.weights import FileTensor, ProtoTensor, SparseTensor, Tensor, WeightFile
 
 IN_PLACE_KEY = "graphopt.in_place"
@@ -65,7 +66,7 @@ class TensorReader:
         if dtype == ir.DataType.STRING:
             _require_amount(len(proto.string_data), math.prod(dims), "strings")
             return ProtoTensor(proto)
-        needed = -(-math.prod(dims) * dtype.bitwidth // 8)
+        needed = ceil_div(math.prod(dims) * dtype.bitwidth, 8)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             file = self._weight_file(entries.get("location", ""))
             offset, length = entries.get("offset") or "0", entries.get("length") or str(needed)

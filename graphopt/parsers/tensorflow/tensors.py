@@ -41,7 +41,7 @@ class TypeCode(int):
         return ir.DataType[name]
 
 
-FLOAT32, INT32, INT64 = (TypeCode(TYPE_NAMES.index(name)) for name in ("FLOAT", "INT32", "INT64"))
+INT32, INT64 = (TypeCode(TYPE_NAMES.index(name)) for name in ("INT32", "INT64"))
 
 
 def shape_of(proto: Any) -> Declared:

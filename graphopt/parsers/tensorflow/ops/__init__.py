@@ -2,6 +2,7 @@
 
 from graphopt.parsers.tensorflow.ops import (  # noqa: F401  (Importing a family registers it.)
     control,
+    convolutions,
     detection,
     elementwise,
     images,
@@ -9,10 +10,10 @@ from graphopt.parsers.tensorflow.ops import (  # noqa: F401  (Importing a family
     lists,
     loops,
     network,
+    pooling,
     reductions,
     segments,
     shapes,
     signals,
     sources,
-    windows,
 )
