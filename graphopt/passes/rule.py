@@ -77,7 +77,7 @@ def rule(
     def register(function: Callable[..., Outcome]) -> Rule:
         law = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
         made = Rule(function.__name__, tuple(sorted(ops)), exactness, law, function, phase, when)
-        if function.__module__.startswith(f"{__package__}.rules."):
+        if str(function.__module__).startswith(f"{__package__}.rules."):
             RULES[made.name] = made
         return made
 

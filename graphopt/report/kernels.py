@@ -99,8 +99,8 @@ def _target(plan: Plan, compiled: dict[str, Any]) -> Content:
     ]
     others = [_kernel(gpu, use, compiled[name]) for name, use in uses.items() if not use.seconds]
     note = (
-        f"Times are modelled, not measured, with every dynamic size at {TYPICAL_SIZE}; --dim sets "
-        "others. Blue kernels multiply matrices, and a larger dot takes more of the time. "
+        "Times are modelled, not measured, with each size that --dim has not fixed at "
+        f"{TYPICAL_SIZE}. Blue kernels multiply matrices, and a larger dot takes more of the time. "
         "Registers and LDS are the compiler's own figures."
     )
     return (

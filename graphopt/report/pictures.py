@@ -46,7 +46,7 @@ def picture(boxes: Sequence[Box], kind: str) -> Html:
     height = max((slot.top for slot in slots), default=0.0) + _HEIGHT + 1
     label = f"{kind}: {', '.join(box.title for box in boxes)}"
     parts = tag("title", label), map(_edge, routes), map(_box, boxes, slots)
-    return tag(f"svg.{kind}", parts, width=width, height=height, role="img")
+    return tag(f"svg.{kind}", parts, width=width, viewBox=f"0 0 {width:.1f} {height}", role="img")
 
 
 def _layers(boxes: Sequence[Box]) -> list[int]:

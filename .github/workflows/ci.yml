@@ -1,0 +1,24 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install torch without CUDA, which would be several GB
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+      - run: .ci/run
