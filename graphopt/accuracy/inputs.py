@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from graphopt.ir.infer import analyze
 from graphopt.ir.nodes import attr, op_of
 from graphopt.ir.polynomial import evaluate
 from graphopt.ir.weights import Array
-from graphopt.passes.interface import Interface
+from graphopt.passes.interface import Interface, Shapes
 from graphopt.runtime.feeds import signature_of
 
 _MOST_ELEMENTS = 1 << 28
@@ -48,7 +48,7 @@ class Wishes:
     """What the user asks of the inputs. The rest is made up."""
 
     feed: Mapping[str, Any] = field(default_factory=dict)
-    shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Both ends included."""

@@ -85,12 +85,22 @@ def _shapes(given: Mapping[str | None, Iterable[Any]] | Iterable[str]) -> Shapes
     if not isinstance(given, Mapping):
         return dict(map(parse_shape, as_list(given)))
     return {
-        name or "": [x if isinstance(x, str) else -1 if x is None else int(x) for x in shape]
+        name or "": [x if x is None or isinstance(x, str) else int(x) for x in shape]
         for name, shape in given.items()
     }
 
 
-@_option("overwrite_input_shapes", "input_shapes")
+@_option("overwrite_input_shapes")
+def _overwritten_shapes(job: Job, given: Any) -> Job:
+    """For onnxsim, a size of 0 or less stays as it is."""
+    shapes = {
+        name: [None if isinstance(size, int) and size <= 0 else size for size in shape]
+        for name, shape in _shapes(given).items()
+    }
+    return _input_shapes(job, shapes)
+
+
+@_option("input_shapes")
 def _input_shapes(job: Job, given: Any) -> Job:
     return _with(job, "interface", input_shapes={**job.interface.input_shapes, **_shapes(given)})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
@@ -15,8 +16,8 @@ from graphopt.ir.nodes import all_graphs, defined_values, describe, use_count
 from graphopt.passes.cleanup import unlist_legacy_weights
 from graphopt.passes.editing import Names, remove_dead, take_over
 
-Shapes = Mapping[str, Sequence[int | str]]
-"""By the input's name, which may be empty if there is only one. A size of -1 stays dynamic."""
+Shapes = Mapping[str, Sequence[int | str | None]]
+"""By the input's name, which may be empty if there is only one. -1 is dynamic; None is as before."""
 
 
 @dataclass(frozen=True)
@@ -128,10 +129,7 @@ def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
             raise GraphoptError(
                 f"input {quote(name)} has rank {len(value.shape)}, not {len(shape)}"
             )
-        dynamic = [None if isinstance(old, int) else old for old in value.shape or shape]
-        value.shape = ir.Shape(
-            size if isinstance(size, str) or size >= 0 else old for size, old in zip(shape, dynamic)
-        )
+        value.shape = ir.Shape(map(_changed_size, value.shape or [None] * len(shape), shape))
     names = {
         str(size) for v in ports.values() for size in v.shape or () if not isinstance(size, int)
     }
@@ -155,6 +153,12 @@ def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
                 # What was declared may have held only for the old sizes.
                 value.shape = value.shape and ir.Shape([None] * len(value.shape))
                 _declare(value, facts)
+
+
+def _changed_size(old: Any, new: int | str | None) -> Any:
+    if isinstance(new, int) and new < 0:
+        return None if isinstance(old, int) else old
+    return old if new is None else new
 
 
 def _declare(value: ir.Value, facts: Facts) -> None:

@@ -40,7 +40,7 @@ def test_both_give_what_their_originals_give_and_print_nothing(given, capfd):
     [
         (lambda m: simplify(m, overwrite_input_shapes={"x": [3, 4]})[0], [3, 4]),
         (lambda m: simplify(m, overwrite_input_shapes={None: np.int64([3, 4])})[0], [3, 4]),
-        (lambda m: simplify(m, overwrite_input_shapes={"x": [-1, 4]})[0], ["N", 4]),
+        (lambda m: simplify(m, overwrite_input_shapes={"x": [0, -1]})[0], ["N", 4]),
         (lambda m: simplify(m, input_shapes={"x": (3, 4)}, dynamic_input_shape=True)[0], [3, 4]),
         (lambda m: simplify(m, test_input_shapes={"x": [3, 4]})[0], ["N", 4]),
         (lambda m: slim(m, input_shapes=["x:3,4"]), [3, 4]),

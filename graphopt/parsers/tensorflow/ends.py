@@ -12,4 +12,4 @@ class Ends:
 
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
-    shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int | str | None]] = field(default_factory=dict)

@@ -153,6 +153,8 @@ class _Conversion:
         shape = self._shapes.get(ref, declared)
         if shape is not None and declared is not None and len(shape) != len(declared):
             raise GraphoptError(f"input {quote(name)} has rank {len(declared)}, not {len(shape)}")
+        if shape is not None and declared is not None:
+            shape = [old if size is None else size for size, old in zip(shape, declared)]
         sizes = [
             size if isinstance(size, str) or (size is not None and size >= 0)
             else f"{name.removesuffix(':0')}_dim{axis}"
