@@ -17,7 +17,7 @@ from graphopt.passes.cleanup import unlist_legacy_weights
 from graphopt.passes.editing import Names, remove_dead, take_over
 
 Shapes = Mapping[str, Sequence[int | str | None]]
-"""By the input's name, which may be empty if there is only one. -1 is dynamic; None is as before."""
+"""By the input's name, which may be empty for a sole one. -1 is dynamic, and None as before."""
 
 
 @dataclass(frozen=True)
