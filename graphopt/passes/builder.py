@@ -13,6 +13,7 @@ from graphopt.ir.infer import Analysis
 from graphopt.ir.nodes import (
     COMPOSITE_DOMAIN,
     all_graphs,
+    all_nodes,
     attribute_of,
     attrs,
     schema_of,
@@ -51,6 +52,10 @@ class Builder(Analysis):
         super().__init__(model)
         self.model, self.options, self.names = model, options, names
         self.new_nodes: list[ir.Node] = []
+        may_round = options.fast_math or options.fp16 or options.target == "triton"
+        self.keeps_bits = not may_round and any(
+            node.op_type == "DynamicQuantizeLinear" for node in all_nodes(model)
+        )
         self._constants: dict[tuple[ir.Graph, Hashable], ir.Value] = {}
         for graph in all_graphs(model.graph):
             for value in filter(is_weight, graph.initializers.values()):

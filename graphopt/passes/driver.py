@@ -21,7 +21,7 @@ from graphopt.passes.builder import Builder
 from graphopt.passes.editing import can_become_output, is_output_stub, remove_dead, take_over
 from graphopt.passes.numbering import Numbering
 from graphopt.passes.options import Site
-from graphopt.passes.rule import ANY_OP, Decline, Replacement, Rule
+from graphopt.passes.rule import ANY_OP, Decline, Exactness, Replacement, Rule
 from graphopt.passes.trace import Trace
 
 MOST_SWEEPS = 32
@@ -91,7 +91,7 @@ class Driver:
                 continue
             outcome = rule.apply(b, *node.inputs)
             if outcome is not None and not isinstance(outcome, Decline):
-                outcome = self._unspellable(node) or outcome
+                outcome = self._unspellable(node) or self._too_rough(rule) or outcome
             if isinstance(outcome, Decline):
                 self._trace.declined(site, node, outcome.reason)
             elif outcome is not None and self._is_progress(pairs := _pairs(node, outcome)):
@@ -113,6 +113,15 @@ class Driver:
             if not takes(new.op_type, b.opset, tuple(map(b.dtype, new.inputs))):
                 return Decline(f"opset {b.opset} has no {new.op_type} for this type")
         return None
+
+    def _too_rough(self, rule: Rule) -> Decline | None:
+        """One flipped step of a dynamic quantizer can grow to several percent of a result."""
+        b = self._b
+        if not b.keeps_bits or rule.exactness is not Exactness.ROUNDING or ANY_OP in rule.ops:
+            return None
+        if not b.is_float(b.output):
+            return None
+        return Decline("dynamic quantization would magnify the rounding, so this needs fast math")
 
     def _is_progress(self, pairs: Mapping[ir.Value, ir.Value]) -> bool:
         """Replacing an output's Identity by another Identity is not."""

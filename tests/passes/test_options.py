@@ -10,7 +10,15 @@ import graphopt
 from graphopt.cli.main import main
 from graphopt.passes.rules import RULES
 from graphopt.rewrite import Decline, rule
-from tests.support import MODELS, assert_equivalent, assert_same, make_feed, operators, parse, run
+from tests.support import (
+    MODELS,
+    assert_equivalent,
+    assert_same,
+    make_feed,
+    operators,
+    parse,
+    run,
+)
 
 CHAIN = parse(
     "(float[N, 4] x, float[N, 4] v) => (float[N, 4] y) { a = Exp(x) b = Add(a, v) s = Shape(b) c = Abs(b) y = Reshape(c, s) }"
@@ -133,3 +141,16 @@ def test_a_users_pass_runs_inside_the_pipeline_and_is_checked():
     assert after.graph.node[0].name == "first"
     with pytest.raises(graphopt.MismatchError):
         graphopt.optimize(CHAIN, passes=[damage])
+
+
+def test_a_dynamically_quantized_model_keeps_its_bits_without_fast_math():
+    before = parse(
+        "(float[N, 8] x) => (y, s, z) { g = Sigmoid(x) t = Mul(x, g) i = Identity(t) y, s, z = DynamicQuantizeLinear(i) }"
+    )
+    after = graphopt.optimize(before, opset=24)
+    assert operators(after) == "Sigmoid Mul DynamicQuantizeLinear"
+    assert_equivalent(before, after, [make_feed(before, (64,))], exact=True)
+    assert (
+        operators(graphopt.optimize(before, opset=24, fast_math=True))
+        == "Swish DynamicQuantizeLinear"
+    )
