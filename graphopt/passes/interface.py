@@ -65,6 +65,9 @@ def _drop(graph: ir.Graph, names: Sequence[str]) -> None:
 def _retype(model: ir.Model, types: Mapping[str, ir.DataType], floats: ir.DataType | None) -> None:
     unlist_legacy_weights(model)
     graph, names, facts = model.graph, Names(model), analyze(model)
+    known = [value.name or "" for value in (*graph.inputs, *graph.outputs)]
+    for name in types.keys() - known:
+        _not_found("input or output", name, known)
     for ports in (graph.outputs, graph.inputs):
         for place, inner in enumerate(list(ports)):
             name, old = inner.name or "", facts.dtype(inner)
