@@ -31,6 +31,6 @@ QUANTIZERS = _names("DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
 FLAGS = _names("""
     allowzero antialias ceil_mode count_include_pad exclude_outside exclusive fmod interleaved
     is_causal keepdims largest new_axis noop_with_empty_axes reverse select_last_index
-    training_mode transA transB upper
+    training_mode upper
 """)
-"""Attributes that are either on or off."""
+"""Attributes that must be 0 or 1. Not transA and transB, for which any other number is 1."""

@@ -60,3 +60,12 @@ def test_arithmetic_on_strings_is_left_alone():
 def test_an_old_softmax_of_nothing_converts_to_the_opset_that_cannot_reshape_to_it(op):
     before = parse(f"(float[N, 2, M] x) => (y) {{ y = {op}<axis = 1>(x) }}", 11)
     assert_equivalent(before, graphopt.optimize(before, opset=13, check=False))
+
+
+def test_any_number_but_zero_transposes():
+    model = parse(
+        "(float[3, N] x) => (y) { t = Transpose(x) y = Gemm<transB = 2>(t, w) }", w=(2, 3)
+    )
+    feed = feeds_for(model)[0]
+    assert operators(graphopt.optimize(model, check=False)) == "Gemm"
+    assert graphopt.check(model, backend="triton", feed=feed).ok
