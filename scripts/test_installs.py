@@ -2,11 +2,12 @@
 """Installs graphopt as a user would, into bare environments outside the checkout, and runs it.
 
 The wheel gets the oldest versions that pyproject.toml admits, and the git URL the newest. Both are
-of the last commit. Needs pip and git, and nothing else.
+made from a copy of the files as they are now. Needs pip and git, and nothing else.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,12 +41,26 @@ def oldest_versions():
     return [entry.partition(",")[0].replace(">=", "==") for entry in project["dependencies"]]
 
 
+def repository_in(folder):
+    shutil.copytree(ROOT / "graphopt", folder / "graphopt", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, folder)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "A copy"]):
+        run(folder, *git, *arguments)
+    return f"git+{folder.as_uri()}"
+
+
 def try_out(kind):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         venv.create(folder / "env", with_pip=True)
         tools = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
-        python, graphopt, wanted = tools / "python", tools / "graphopt", [f"git+{ROOT.as_uri()}"]
+        python, graphopt, wanted = (
+            tools / "python",
+            tools / "graphopt",
+            [repository_in(folder / "source")],
+        )
         if kind == "wheel":
             run(folder, python, "-m", "pip", "wheel", "--no-deps", *wanted)
             wanted = [*folder.glob("graphopt-*.whl"), *oldest_versions()]
