@@ -45,9 +45,8 @@ def load(
 
     `signature` chooses among a SavedModel's. The graph is cut at `inputs` and `outputs`, if given.
     """
-    with about(path):
-        ends = Interface(inputs=as_list(inputs), outputs=as_list(outputs))
-        return load_with(Source(Path(path), signature), ends)
+    ends = Interface(inputs=as_list(inputs), outputs=as_list(outputs))
+    return load_with(Source(Path(path), signature), ends)
 
 
 def save(

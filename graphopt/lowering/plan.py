@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -200,6 +201,11 @@ class Plan:
     @property
     def fallbacks(self) -> list[Fallback]:
         return [step for step in self.steps if isinstance(step, Fallback)]
+
+    @property
+    def fallback_reasons(self) -> Counter[tuple[str, str]]:
+        """How many nodes fall back, by their operator and the reason."""
+        return Counter(pair for step in self.fallbacks for pair in step.reasons)
 
     @property
     def kernels(self) -> dict[str, Kernel]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.ir.census import census_of
 from graphopt.lowering.access import TYPICAL_SIZE, typical
 from graphopt.lowering.plan import Launch, Plan, Task
 from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
@@ -58,9 +58,9 @@ def compiler_report(title: str, output: str, build: Build, trace: Trace) -> byte
     name, first = next(iter(build.targets.items()))
     kernels = [x for target in build.targets.values() for x in target["kernels"].values()]
     spilling = sum(bool(x["spilled_vgprs"]) for x in kernels)
-    reasons = Counter(pair for step in build.plans[0].fallbacks for pair in step.reasons)
+    reasons, after = build.plans[0].fallback_reasons, census_of(build.lowered)
     figures = [
-        nodes_figure(build.before, build.after),
+        nodes_figure(build.before, after),
         figure("Launches", f"{first['launches']:,}", f"in a run on {name}"),
         figure("Kernels that spill", f"{spilling}", f"of {len(kernels):,}", _mood(spilling)),
         figure("Nodes that fall back", f"{reasons.total():,}", mood=_mood(reasons.total())),
@@ -69,7 +69,7 @@ def compiler_report(title: str, output: str, build: Build, trace: Trace) -> byte
     if reasons:
         rows = [(op, count, reason) for (op, reason), count in reasons.most_common()]
         sections["Fallbacks"] = table(("Operator", ">Nodes", "Why it runs in ONNX Runtime"), rows)
-    sections |= rewrite_sections(build.before, build.after, trace, build.lowered)
+    sections |= rewrite_sections(build.before, after, trace, build.lowered)
     return page(title, f"Compiled to {output}", figures, sections)
 
 

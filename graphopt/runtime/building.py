@@ -47,7 +47,6 @@ class Build(NamedTuple):
     plans: list[Plan]
     before: Census
     lowered: ir.Model
-    after: Census
 
 
 def build_bundle(
@@ -93,7 +92,7 @@ def build_bundle(
         manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
         text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)
         write_archive(output, {MANIFEST: text.encode(), **members})
-    return Build(targets, plans, before, planner.model, census_of(planner.model))
+    return Build(targets, plans, before, planner.model)
 
 
 def fitting_plans(

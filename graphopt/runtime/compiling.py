@@ -93,7 +93,7 @@ def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:
 
 
 def announce_fallbacks(plan: Plan) -> dict[str, int]:
-    reasons = Counter(pair for step in plan.fallbacks for pair in step.reasons)
+    reasons = plan.fallback_reasons
     for (op, reason), count in reasons.items():
         nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
         _log.warning("%s in ONNX Runtime: %s", nodes, printable(reason))

@@ -67,9 +67,10 @@ def _job(arguments: Namespace) -> Job:
     )
     ends = {"inputs": arguments.inputs, "outputs": arguments.outputs}  # They may name types.
     asked = amended(job, ends | peer_options(arguments), flag_of)
-    is_checking = asked.wishes != job.wishes or asked.tolerance != job.tolerance
-    if arguments.no_check and (is_checking or arguments.model_check or arguments.check_n):
-        raise GraphoptError("--no-check contradicts the other arguments, which ask for a check")
+    if arguments.no_check:
+        is_checking = asked.wishes != job.wishes or asked.tolerance != job.tolerance
+        if is_checking or arguments.model_check or arguments.check_n:
+            raise GraphoptError("--no-check contradicts the other arguments, which ask for a check")
     return asked
 
 
