@@ -1,64 +1,178 @@
-"""Times graphopt beside eager torch and torch.compile: python benchmarks/gpu.py FOLDER [NAME ...]
+"""Tests graphopt on the GPU that torch sees, and times it beside eager torch and torch.compile.
 
-Works on any GPU that torch sees. Inputs are on the device, and each run is waited for.
+    python benchmarks/gpu.py [NAME ...] [--short] [--output gpu.jsonl]
+
+It needs no network: the weights are random. Inputs are on the device, and each run is waited for.
+Each result is printed and appended to the output as it comes, so a run that is cut short keeps them.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import json
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable
+from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
-from networks import NETWORKS, fetch
+from networks import Network, export
+from random_networks import BUILDERS, random_network
 
 import graphopt
+from graphopt.errors import cause
 from graphopt.timing import median_seconds
 
+ROOT = Path(__file__).resolve().parent.parent
 Feed = dict[str, torch.Tensor]
-CONTENDERS = ("eager", "torch.compile", "reduce-overhead", "graphopt")
+Run = Callable[[Feed], torch.Tensor]
+CONTENDERS = ("graphopt", "eager", "torch.compile", "reduce-overhead")
+TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
+"""A result that is further from eager float32's, as a share of its largest value, gets no time."""
+SHORT_NETWORKS, SHORT_SECONDS, SHORT_TEST_SECONDS = ("minilm", "resnet50"), 560, 100
+TESTS = ("tests/lowering", "tests/ops", "tests/runtime")
+SHORT_TESTS = ("tests/lowering/test_rounding.py", "tests/lowering/test_templates.py")
 
 
-def runner(contender: str, name: str, path: Path, device: str) -> Callable[[Feed], torch.Tensor]:
+def record(output: Path, **result: object) -> None:
+    with output.open("a") as file:
+        file.write(json.dumps(result) + "\n")
+    print("  ".join(f"{name}={value}" for name, value in result.items()), flush=True)
+
+
+def kill_group(leader: int) -> None:
+    """Compilers and test workers are processes of their own."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def passes(output: Path, name: str, arguments: list[str], seconds: float | None) -> bool:
+    """Runs a check. One that runs out of time has not failed, and is recorded as unfinished."""
+    process = subprocess.Popen([sys.executable, "-m", *arguments], cwd=ROOT, start_new_session=True)
+    try:
+        result = "fails" if process.wait(seconds) else "passes"
+    except subprocess.TimeoutExpired:
+        result = "unfinished"
+    finally:
+        kill_group(process.pid)
+    record(output, check=name, result=result)
+    return result != "fails"
+
+
+def runner(contender: str, network: Network, path: Path, dtype: str, device: str) -> Run:
     if contender == "graphopt":
-        program = graphopt.compile(path, backend="triton", fallback=False)
+        model = graphopt.optimize(path, fp16=True, check=False) if dtype == "float16" else path
+        program = graphopt.compile(model, backend="triton", fallback=False)
         return lambda feed: next(iter(program.run(feed).values()))
-    module = NETWORKS[name].module().to(device)
-    if hasattr(module.inner, "set_attn_implementation"):
+    module = network.module().to(device, kind := getattr(torch, dtype))
+    if getattr(module.inner, "_supports_sdpa", False):
         module.inner.set_attn_implementation("sdpa")
     if contender != "eager":
         torch.compiler.reset()
-        module = torch.compile(module, mode=None if contender == "torch.compile" else contender)
-    return lambda feed: module(*feed.values())
+        mode = None if contender == "torch.compile" else contender
+        module = torch.compile(module, mode=mode, dynamic=False)
+    # graphopt's float16 model takes float32 inputs too.
+    return lambda feed: module(*(x.to(kind) if x.is_floating_point() else x for x in feed.values()))
+
+
+def feed_of(network: Network, batch: int, device: str) -> Feed:
+    random, feed = np.random.default_rng(batch), {}
+    for name, example in network.feeds[0].items():
+        rows = [random.permuted(example[0], axis=None) for _ in range(batch)]
+        feed[name] = torch.from_numpy(np.stack(rows)).to(device)
+    return feed
+
+
+def figures(run: Run, feed: Feed, wanted: torch.Tensor, dtype: str, seconds: float) -> dict:
+    wait = torch.cuda.synchronize if wanted.is_cuda else lambda: None
+    elapsed = median_seconds(lambda x: (run(x), wait()), feed, seconds)
+    # After the timing, so that it is a replay that is checked.
+    error = float((run(feed).float() - wanted).abs().max() / wanted.abs().max())
+    if not error <= TOLERANCES[dtype]:
+        return {"fault": f"it is off by {error:.1e}"}
+    return {"ms": round(elapsed * 1e3, 4), "error": float(f"{error:.1e}")}
 
 
 @torch.no_grad()
-def row(name: str, path: Path, device: str) -> list[str]:
-    with np.load(path.with_suffix(".0.npz")) as arrays:
-        feed = {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
-    cells, results = [name], {}
-    for contender in CONTENDERS:
-        run = runner(contender, name, path, device)
-        results[contender] = run(feed).clone()
-        seconds = median_seconds(lambda x, run=run: (run(x), torch.cuda.synchronize()), feed, 2)
-        cells.append(f"{seconds * 1e3:.3f}")
-    return [*cells, f"{(results['graphopt'] - results['eager']).abs().max():.1e}"]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the networks are kept")
-    parser.add_argument("names", nargs="*", help="default: all that exist for torch")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch sees no GPU")
+def time_network(name: str, arguments: argparse.Namespace, folder: Path) -> None:
+    """Runs in a process of its own, so that a crash or the deadline costs only what is left."""
+    os.setsid()
     torch.backends.cudnn.allow_tf32 = False  # graphopt's float32 products are exact.
-    print(f"Milliseconds on {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print(f"| Network | {' | '.join(CONTENDERS)} | Largest difference |\n|---{'|--:' * 5}|")
-    for name in arguments.names or [name for name, network in NETWORKS.items() if network.build]:
-        print(f"| {' | '.join(row(name, fetch(arguments.folder, name), 'cuda'))} |", flush=True)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    export(network := random_network(name, tiny=arguments.tiny), path := folder / f"{name}.onnx")
+    feeds = {n: feed_of(network, n, device) for n in ((1, 2) if arguments.tiny else (1, 32))}
+    reference = runner("eager", network, path, "float32", device)
+    wanted, faults = {batch: reference(feed) for batch, feed in feeds.items()}, 0
+    seconds = 0 if arguments.tiny else 0.5 if arguments.short else 2
+    for contender, dtype in product(CONTENDERS, TOLERANCES):
+        run = None
+        for batch, feed in feeds.items():
+            try:
+                run = run or runner(contender, network, path, dtype, device)
+                found = figures(run, feed, wanted[batch], dtype, seconds)
+            except Exception as error:
+                found = {"fault": cause(error)}
+            faults += contender == "graphopt" and "fault" in found
+            record(arguments.output, network=name, dtype=dtype, batch=batch, by=contender, **found)
+    sys.exit(bool(faults))
+
+
+def time_networks(arguments: argparse.Namespace, deadline: float) -> bool:
+    """Each network gets an equal share of the time that is left."""
+    names, went_well = arguments.names or (SHORT_NETWORKS if arguments.short else BUILDERS), True
+    for done, name in enumerate(names):
+        share = (deadline - time.monotonic()) / (len(names) - done)
+        with tempfile.TemporaryDirectory() as folder:
+            child = multiprocessing.get_context("spawn").Process(
+                target=time_network, args=(name, arguments, Path(folder))
+            )
+            child.start()
+            try:
+                child.join(None if share == math.inf else max(share, 0))
+                status = child.exitcode
+            finally:
+                kill_group(child.pid)
+                child.kill()
+        if status != 0:
+            record(arguments.output, network=name, result="fails" if status else "unfinished")
+        went_well &= not status
+    return went_well
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BUILDERS)}")
+    parser.add_argument("--short", action="store_true", help="end within ten minutes")
+    parser.add_argument("--tiny", action="store_true", help="only show that this works; no GPU")
+    parser.add_argument("--output", type=Path, default=Path("gpu.jsonl"))
+    arguments, has_gpu = parser.parse_args(), torch.cuda.is_available()
+    if unknown := set(arguments.names) - BUILDERS.keys():
+        parser.error(f"there is no network {min(unknown)}")
+    if not (has_gpu or arguments.tiny):
+        parser.error("torch sees no GPU")
+    deadline = time.monotonic() + (SHORT_SECONDS if arguments.short else math.inf)
+    device = torch.cuda.get_device_name() if has_gpu else "none"
+    versions = {"torch": torch.__version__, "transformers": version("transformers")}
+    record(arguments.output, gpu=device, graphopt=graphopt.__version__, **versions)
+    tests = ["pytest", "--quiet", "--maxfail=20", "--numprocesses=auto", "--maxprocesses=8"]
+    checks = {
+        "doctor": ["graphopt", "doctor", *["--run"] * has_gpu],
+        "tests": [*tests, *(SHORT_TESTS if arguments.short or arguments.tiny else TESTS)],
+    }
+    limit = SHORT_TEST_SECONDS if arguments.short else None
+    verdicts = [passes(arguments.output, *check, limit) for check in checks.items()]
+    return int(not all([*verdicts, time_networks(arguments, deadline)]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

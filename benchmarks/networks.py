@@ -135,7 +135,7 @@ NETWORKS = {
 }
 
 
-def _export(network: Network, path: Path) -> None:
+def export(network: Network, path: Path) -> None:
     example = network.feeds[1]  # No size in it is 1, which an exporter would take as fixed.
     settings: dict[str, object] = {"input_names": list(example), "output_names": ["output"]}
     if network.dynamo:
@@ -157,7 +157,7 @@ def fetch(folder: Path, name: str) -> Path:
         if network.hub_file:
             shutil.copyfile(hf_hub_download(*network.hub_file), path)
         else:
-            _export(network, path)
+            export(network, path)
         for number, feed in enumerate(network.feeds):
             np.savez(path.with_suffix(f".{number}.npz"), **feed)
     return path

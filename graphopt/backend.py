@@ -12,7 +12,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from graphopt import api
 from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.ir.validation import OLDEST_OPSET
-from graphopt.runtime.gpu import has_gpu
+from graphopt.runtime.launchers.choice import has_gpu
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

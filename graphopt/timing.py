@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphopt import progress
 from graphopt.accuracy.compare import USUAL
@@ -22,12 +22,10 @@ from graphopt.rocm.table_files import load_table
 from graphopt.runtime.compiling import Settings, make_program, plan_for
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import signature_of
-from graphopt.runtime.gpu import GpuLauncher, has_gpu
+from graphopt.runtime.launchers.base import Launcher, Work
+from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import to_torch
-
-if TYPE_CHECKING:
-    from graphopt.runtime.launcher import Work
 
 _WARM_UP_RUNS = 3
 """The first compiles, the second records a graph, and the third replays it."""
@@ -81,7 +79,8 @@ def bench(
         feed = reference.start(model, source.binary_file, Wishes()).cases()[0].feed
     feed = signature_of(source.load()).numpy_feed(feed)
     shapes = {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
-    timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, gpu is None and has_gpu())
+    launcher = measuring_gpu() if gpu is None else None
+    timings = Timings(shapes, (gpu or DEFAULT_GPU).arch, launcher is not None)
     runners: dict[str, Callable[[], Callable[[Mapping[str, Any]], object]]] = {
         "onnxruntime, original": lambda: WholeModelRunner(source.load()).run,
         "onnxruntime": lambda: make_program(source.load(), Settings("onnxruntime")).run,
@@ -92,8 +91,8 @@ def bench(
             timings.backends[name] = median_seconds(make(), feed, seconds)
         except UnsupportedError as error:
             timings.notes.append(f"{name} is left out: {error}")
-    if timings.measured:
-        _measure(timings, source, feed, seconds)
+    if launcher is not None:
+        _measure(timings, launcher, source, feed, seconds)
     else:
         plan = planner_for(source.load(), fallback=True).plan(
             gpu or DEFAULT_GPU, None, load_table(source.path)
@@ -130,10 +129,11 @@ def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, 
             yield from ((x, sizes) for x in task.pick(sizes) if sizes(x.programs))
 
 
-def _measure(timings: Timings, source: Source, feed: Mapping[str, Any], seconds: float) -> None:
+def _measure(
+    timings: Timings, launcher: Launcher, source: Source, feed: Mapping[str, Any], seconds: float
+) -> None:
     from graphopt.runtime.executor import Executor
 
-    launcher = GpuLauncher()
     plan = plan_for(source.load(), launcher, Settings(tuned=lambda: load_table(source.path)))
     executor = Executor(plan, launcher)
     resident = {name: to_torch(value, launcher.device) for name, value in feed.items()}

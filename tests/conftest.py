@@ -1,5 +1,7 @@
 import json
 import os
+import zlib
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 # The interpreter multiplies many small tiles, which threads only slow down.
@@ -8,9 +10,39 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.support", "tests.pretended", "tests.passes.cases")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.pretended", "tests.pretended_streams", "tests.passes.cases"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-emulator", action="store_true", help="fail if it cannot run")
+
+
+def emulators_obstacle():
+    from tests.emulator import obstacle
+
+    return obstacle()
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--require-emulator") and (obstacle := emulators_obstacle()):
+        raise pytest.UsageError(f"the emulator's tests would be skipped, since {obstacle}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulator") and (obstacle := emulators_obstacle()):
+        pytest.skip(obstacle)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if obstacle := emulators_obstacle():
+        count = sum("emulator" in x.keywords for x in terminalreporter.stats.get("skipped", ()))
+        terminalreporter.write_line(
+            f"No compiled AMD kernel was emulated, and {count} tests were skipped: {obstacle}."
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +50,47 @@ def no_settings_of_the_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("GRAPHOPT_TABLE", str(tmp_path / "base.csv"))
     for name in ("GPU_ARCHS", "CU_NUM"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def compiled(request):
+    """Kernels run on the GPU, or else on an emulated one that the test's name picks.
+
+    Where neither can be had, they are interpreted.
+    """
+    from graphopt.runtime.launchers.choice import has_gpu
+    from tests.emulator import ARCHS, emulated, obstacle
+
+    arch = ARCHS[zlib.crc32(request.node.nodeid.encode()) % len(ARCHS)]
+    with nullcontext() if has_gpu() or obstacle() else emulated(arch) as emulation:
+        print("kernels run on", arch if emulation else "the GPU or the interpreter")
+        yield
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """graphopt behaves as on a machine without one."""
+    from graphopt.runtime.launchers import choice
+
+    monkeypatch.setattr(choice, "_substitutes", [])
+    monkeypatch.setattr(choice, "_torch_sees_a_gpu", lambda: False)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Lists the launches of whichever launcher is in use. A replay adds nothing."""
+    from graphopt.runtime.launchers.choice import choose_launcher
+
+    kind, launches = type(choose_launcher()), []
+    launch = kind.launch
+
+    def listed(launcher, kernel, programs, *arguments):
+        stem = kernel.name.partition("_")[0]
+        launches.append(SimpleNamespace(name=kernel.name, stem=stem, programs=programs))
+        launch(launcher, kernel, programs, *arguments)
+
+    monkeypatch.setattr(kind, "launch", listed)
+    return launches
 
 
 @pytest.fixture

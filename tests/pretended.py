@@ -2,20 +2,20 @@
 
 import ctypes
 import struct
-from contextlib import contextmanager, nullcontext
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from functools import cache
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import msgpack
 import torch
 
 from graphopt.lowering import tasks
 from graphopt.rocm import driver
-from graphopt.runtime import gpu
-from graphopt.runtime.interpreter import Interpreter
+from graphopt.rocm.limits import grid_of
+from graphopt.runtime.launchers import choice, gpu, hip_graphs
+from graphopt.runtime.launchers.interpreter import Interpreter
+from tests.pretended_streams import Streams
 
-STREAM = 0x7F00_0000_1234
 _NOTE_SECTION, _METADATA_NOTE = 7, 32
 
 
@@ -33,26 +33,6 @@ def metadata_of(hsaco):
             start += 12 + -(-name // 4) * 4
             return msgpack.unpackb(hsaco[start : start + length])
     raise AssertionError("the code object has no metadata")
-
-
-class Graph:
-    """As on a GPU, a launch during a capture is recorded and does not run."""
-
-    capturing = None
-
-    def __init__(self):
-        self.launches = {}
-
-    def replay(self):
-        for launch in self.launches.values():
-            launch()
-
-
-@contextmanager
-def capturing(graph, **_):
-    Graph.capturing = graph
-    yield
-    Graph.capturing = None
 
 
 class Hip:
@@ -108,25 +88,19 @@ class Hip:
 class PretendedGpu:
     def __init__(self, monkeypatch):
         self.arch, self.units, self.hip, self.compiled = "gfx942", 80, Hip(), []
-        self.milliseconds = lambda: 0.1
-        self.sources = {}
-        cuda = {
-            "is_available": lambda: True,
-            "current_device": lambda: 0,
-            "get_device_properties": lambda _: SimpleNamespace(
-                gcnArchName=f"{self.arch}:xnack-", multi_processor_count=self.units
-            ),
-            "device": lambda _: nullcontext(),
-            "current_stream": lambda: Mock(cuda_stream=STREAM),
-            "Event": lambda **_: Mock(elapsed_time=lambda _: self.milliseconds()),
-            "CUDAGraph": Graph,
-            "graph": capturing,
-        }
-        for name, value in cuda.items():
-            monkeypatch.setattr(torch.cuda, name, value)
+        self.streams, self.sources, self.lacks = Streams(monkeypatch), {}, None
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", self.properties)
         monkeypatch.setattr(torch.version, "hip", "7.0")
-        monkeypatch.setattr(gpu, "_DRIVER_FILES", ["/"])
+        monkeypatch.setattr(choice, "_DRIVER_FILES", ["/"])
+        monkeypatch.setattr(choice, "_substitutes", [])
         monkeypatch.setattr(gpu, "compile_kernel", self.compile)
+        monkeypatch.setattr(gpu, "missing_build_tool", lambda _: self.lacks)
+        monkeypatch.setattr(gpu, "_COMPILED", {})
+        monkeypatch.setattr(hip_graphs, "_RETIRED", [])
+        monkeypatch.setattr(
+            hip_graphs, "_capture_stream", cache(hip_graphs._capture_stream.__wrapped__)
+        )
         monkeypatch.setattr(driver, "_MODULES", {})
         monkeypatch.setattr(driver, "open_library", lambda _: self.hip)
         begin, launch, name = (
@@ -144,8 +118,9 @@ class PretendedGpu:
             return self.sources.setdefault(kernel.name, kernel)
 
         def checked(launcher, kernel, programs, tensors, sizes):
+            before = len(self.hip.launches)
             launch(launcher, kernel, programs, tensors, sizes)
-            if not kernel.source:
+            if len(self.hip.launches) > before:
                 self.check_last_launch(kernel, programs, tensors, sizes)
                 self.interpret(self.sources[kernel.name], programs, tensors, sizes)
 
@@ -153,16 +128,19 @@ class PretendedGpu:
         monkeypatch.setattr(gpu.GpuLauncher, "launch", checked)
         monkeypatch.setattr(tasks.KernelTable, "get", remembered)
 
+    def properties(self, _):
+        return SimpleNamespace(gcnArchName=f"{self.arch}:xnack-", multi_processor_count=self.units)
+
     def check_last_launch(self, kernel, programs, tensors, sizes):
         module, (*grid, threads, y, z, lds), stream, values, extra = self.hip.launches[-1]
         (own,) = module["amdhsa.kernels"]
         assert module["amdhsa.target"].endswith(self.arch)
         assert (own[".name"], grid, y, z, stream, extra) == (
             kernel.name,
-            [programs, 1, 1],
+            list(grid_of(programs, kernel.num_warps)),
             1,
             1,
-            STREAM,
+            torch.cuda.current_stream().cuda_stream,
             None,
         )
         assert (
@@ -178,18 +156,16 @@ class PretendedGpu:
 
     def compile(self, kernel, _):
         self.compiled.append(kernel.name)
+        loaded_on = torch.cuda.current_device()
 
         def launcher(_, grid):
+            assert torch.cuda.current_device() == loaded_on, "a kernel runs on another's device"
             count = sum(kind.startswith("*") for kind in kernel.parameters.values())
-            return lambda *given: self.interpret(kernel, grid[0], given[:count], given[count:])
+            return lambda *given: self.interpret(
+                kernel, grid[0] * grid[1], given[:count], given[count:]
+            )
 
         return type("Compiled", (), {"__getitem__": launcher})()
 
     def interpret(self, kernel, programs, tensors, sizes):
-        def work():
-            Interpreter().launch(kernel, programs, tensors, sizes)
-
-        if Graph.capturing:
-            Graph.capturing.launches[(kernel.name, *(x.data_ptr() for x in tensors))] = work
-        else:
-            work()
+        self.streams.enqueue(Interpreter().launch, kernel, programs, list(tensors), list(sizes))

@@ -21,4 +21,6 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+      - name: Install micromamba, with which .ci/run gets the clang 22 that Ubuntu may lack
+        uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

@@ -24,7 +24,8 @@ from graphopt.passes import trace
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.standard import with_standard_operators
-from graphopt.runtime.compiling import Settings, choose_launcher, plan_with
+from graphopt.runtime.compiling import Settings, plan_with
+from graphopt.runtime.launchers.choice import choose_launcher
 from graphopt.runtime.tensors import to_numpy
 
 

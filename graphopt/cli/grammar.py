@@ -312,5 +312,9 @@ def _rules(parser: argparse.ArgumentParser) -> None:
 
 
 @_command("report ROCm, the GPUs, torch and Triton, and say what to install", "--json")
-def _doctor(_: argparse.ArgumentParser) -> None:
-    """It has no flags of its own."""
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--run",
+        action="store_true",
+        help="also run each kind of kernel on the GPU, and compare it with ONNX Runtime",
+    )

@@ -9,10 +9,12 @@ from graphopt.ir.polynomial import total
 from graphopt.lowering.indexing import Var
 from graphopt.lowering.loop_ir import INT64, Local, Tensor
 from graphopt.lowering.routines import BOUNDS, CHECKED_BY_A_PROGRAM, Part, Routine, Store
+from graphopt.rocm.limits import MOST_ARGUMENTS
 
 FINDINGS = ("part", "place", "value", "limit")
 """What a program stores about its first fault. The part is -1 if there is none."""
-MOST_PARTS = 128
+MOST_PARTS = MOST_ARGUMENTS // 5
+"""Each takes a pointer, its count, its limit and its last program. One more is to spare."""
 
 
 def checking(parts: Sequence[Part], first_id: int) -> tuple[Tensor, Tensor]:

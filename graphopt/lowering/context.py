@@ -15,6 +15,8 @@ from graphopt.ir.nodes import attr, describe, use_count
 from graphopt.ir.polynomial import Atom, Dim, Expr, product, symbols_of
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices, unflatten, variables
 from graphopt.lowering.loop_ir import (
+    FLOAT,
+    HALVES,
     INT64,
     Codes,
     Const,
@@ -147,10 +149,15 @@ class Context:
         return self.define(axes, element(indices(axes)), **more)
 
     def reduce(self, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
-        """Combine `element` over `axes` of `shape`. They are kept, with size 1."""
+        """Combine `element` over `axes` of `shape`. They are kept, with size 1.
+
+        A sum or a product of halves is float32, so that it keeps its range if it is stored.
+        """
         kept = variables("i", [1 if axis in axes else size for axis, size in enumerate(shape)])
         over = {axis: Var(f"r{axis}", shape[axis]) for axis in sorted(axes) if shape[axis] != 1}
         body = element(indices([over.get(axis, var) for axis, var in enumerate(kept)]))
+        if body.dtype in HALVES and kind in ("sum", "prod", "deviation"):
+            body = apply("cast", FLOAT, body)
         if over:
             return self.define(kept, Loop(body.dtype, kind, tuple(over.values()), (body,)))
         return self.define(

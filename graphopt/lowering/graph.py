@@ -127,6 +127,7 @@ class LoweredGraph:
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results
         ):
+            assert not use_count(value) or tensor.dtype == self.facts.dtype(value), describe(node)
             self._by_value[value], self._ready[value] = tensor, round_
             # Inference leaves a size open where runtimes differ; the kernel has settled it.
             self.facts.table[value] = self.facts[value]._replace(shape=tensor.shape)

@@ -120,6 +120,9 @@ class Apply(Scalar):
     op: str
     args: tuple[Scalar, ...]
 
+    def __post_init__(self) -> None:
+        hash(self)  # Later, the key of a long chain would take a recursion as deep.
+
     @property
     def children(self) -> Sequence[Scalar]:
         return self.args

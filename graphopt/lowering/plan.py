@@ -17,6 +17,7 @@ from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering.tuning.candidates import Tiles
 from graphopt.lowering.tuning.profile import Profile
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.limits import widest_grid
 from graphopt.rocm.tables import Gemm, Row
 from graphopt.rocm.toolchain import Kernel
 
@@ -77,6 +78,10 @@ class Launch:
     def arguments(self) -> tuple[int, ...]:
         return (*self.reads, *self.writes)
 
+    def has_flat_grid(self, size: Callable[[Dim], float]) -> bool:
+        """Whether all its programs lie along one axis."""
+        return size(self.programs) <= widest_grid(self.kernel.num_warps)
+
 
 class Schedule(NamedTuple):
     """The launches for a Task whose measure is at most `limit`. The last schedule has none."""
@@ -94,7 +99,7 @@ class Task:
     general: Launch
     """Right for any alignment and any size."""
     schedules: tuple[Schedule, ...]
-    """These need every buffer aligned to ALIGNMENT, and all of `small` below SMALL_LIMIT."""
+    """These need every buffer aligned to ALIGNMENT, `small` below SMALL_LIMIT, and a flat grid."""
     measure: Dim
     small: tuple[Dim, ...]
     gemm: Gemm | None = None
@@ -122,7 +127,9 @@ class Task:
 
     def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
         if aligned and self.schedules and all(size(count) < SMALL_LIMIT for count in self.small):
-            return self.schedule_for(size(self.measure)).launches
+            launches = self.schedule_for(size(self.measure)).launches
+            if all(launch.has_flat_grid(size) for launch in launches):
+                return launches
         return (self.general,)
 
     def schedule_for(self, measure: int) -> Schedule:

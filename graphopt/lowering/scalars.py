@@ -34,12 +34,17 @@ def _unary(op: str) -> Callable[[Scalar], Scalar]:
 
 add, sub, mul, div, rem = map(_binary, ("add", "sub", "mul", "div", "rem"))
 and_, or_, xor, shl, shr = map(_binary, ("and", "or", "xor", "shl", "shr"))
-exact_div = _binary("div_rn")
-"""Of float32, and correctly rounded on every GPU, which `div` is not on NVIDIA's."""
+product = _binary("product")
+"""A `mul` that is a term of one operator's own sum, which may add it without rounding it."""
+pow_ = _binary("pow")
 eq, ne, lt, le = (_binary(op, BOOL) for op in ("eq", "ne", "lt", "le"))
-abs_, ceil, cos, erf, exp, floor, log, sin, sqrt = map(
-    _unary, ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")
-)
+abs_, ceil, floor, round_to_even, sqrt = map(_unary, ("abs", "ceil", "floor", "nearbyint", "sqrt"))
+erf, exp, expm1, log, log1p = map(_unary, ("erf", "exp", "expm1", "log", "log1p"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh = map(_unary, ("sinh", "cosh", "tanh"))
+asinh, acosh, atanh = map(_unary, ("asinh", "acosh", "atanh"))
+softmax_exp = _unary("softmax_exp")
+"""A quick `exp` for x ≤ 0. It is off by up to |x| ulps, which is little beside exp(0)."""
 
 
 def cast(x: Scalar, dtype: ir.DataType) -> Scalar:
@@ -95,12 +100,6 @@ def floored_rem(a: Scalar, b: Scalar) -> Scalar:
     """The remainder with the divisor's sign."""
     r = rem(a, b)
     return select(and_(ne(r, 0), xor(lt(r, 0), lt(b, 0))), add(r, b), r)
-
-
-def round_to_even(x: Scalar) -> Scalar:
-    down = floor(x)
-    fraction, odd = sub(x, down), ne(down, mul(floor(mul(down, 0.5)), 2))
-    return select(or_(lt(0.5, fraction), and_(eq(fraction, 0.5), odd)), add(down, 1), down)
 
 
 def square(x: Scalar) -> Scalar:

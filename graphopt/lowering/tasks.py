@@ -88,6 +88,8 @@ class TaskMaker:
         rows = self._kernels.tuned.rows(self._gpu, gemm) if gemm else {}
         schedules = self._schedules(job, profile, rows)
         launches = [launch for schedule in schedules for launch in schedule.launches]
+        if not all(launch.has_flat_grid(low) for launch in launches):
+            return Task(general, (), measure(profile), ())
         # With static sizes, the measure is the batch.
         size = profile.extents[1] if gemm else measure(profile)
         return Task(general, schedules, size, self._limits(job.nest, launches), gemm)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -14,9 +14,13 @@ from graphopt.errors import GraphoptError
 from graphopt.rocm.table_files import load_table
 from graphopt.runtime.bounds import Bounds
 from graphopt.runtime.compiling import Settings, make_program
+from graphopt.runtime.executor import Executor
+from graphopt.runtime.launchers.choice import substitute
 from graphopt.runtime.program import Program
 
 INDICES = ("int32", "int64")
+_IN_CALLERS_GRAPHS: set[Program] = set()
+"""A graph may be replayed at any time, so these must outlive their place in the cache."""
 
 
 def run(
@@ -28,7 +32,9 @@ def run(
 ) -> dict[str, torch.Tensor]:
     """An input `past` is overwritten by the output `present`."""
     device = next(iter(feed.values())).device
-    program = _program(make, device, bounds, **sizes)
+    program = _program(make, device, substitute(), bounds, **sizes)
+    if cast(Executor, program._engine).launcher.is_capturing():
+        _IN_CALLERS_GRAPHS.add(program)
     outputs = program._engine.run(program._signature.validate(feed), donate=True)
     if "past" in feed and outputs["present"].data_ptr() != feed["past"].data_ptr():
         feed["past"].copy_(outputs["present"])  # It was not contiguous, or not on the GPU.
@@ -37,8 +43,9 @@ def run(
 
 @lru_cache(maxsize=256)
 def _program(
-    make: Callable[..., ir.Model], device: torch.device, bounds: Bounds, **sizes: Any
+    make: Callable[..., ir.Model], device: torch.device, _: Hashable, bounds: Bounds, **sizes: Any
 ) -> Program:
+    """A Program keeps its launcher, so whatever stands in for the GPU is part of the key."""
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         return make_program(
             make(**sizes), Settings("triton", False, partial(load_table, None), bounds)

@@ -72,12 +72,12 @@ class Driver:
             self._call("FuncSetAttribute", function, _CUDA_MAX_DYNAMIC_SHARED, code.lds_bytes)
         self._functions[kernel.name] = function, code, argument_types(kernel, code)
 
-    def launch(self, name: str, programs: int, arguments: Sequence[int], stream: int) -> None:
+    def launch(self, name: str, grid: Sequence[int], arguments: Sequence[int], stream: int) -> None:
         """`arguments` are the addresses and then the sizes."""
         function, code, types = self._functions[name]
         values = [kind(x) for kind, x in zip(types, (*arguments, *[0] * code.null_pointers))]
         addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        shape = map(c_uint, (programs, 1, 1, code.threads, 1, 1, code.lds_bytes))
+        shape = map(c_uint, (*grid, code.threads, 1, 1, code.lds_bytes))
         entry = "ModuleLaunchKernel" if self._is_hip else "LaunchKernel"
         self._call(entry, function, *shape, c_void_p(stream), addresses, None)
 

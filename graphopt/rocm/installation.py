@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -27,6 +28,7 @@ class Machine:
     root: Path = Path("/")
     python_path: Sequence[str] = field(default_factory=lambda: sys.path)
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    python_headers: Path = field(default_factory=lambda: _python_headers())
 
 
 class Rocm(NamedTuple):
@@ -72,6 +74,20 @@ def inspect_machine(machine: Machine) -> Installation:
     return Installation(
         rocms, amd_devices(machine.root), _torch(machine), _triton(machine, packages)
     )
+
+
+def _python_headers() -> Path:
+    """Debian's own scheme points below /usr/local, where they are not."""
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    return Path(sysconfig.get_path("include", scheme))
+
+
+def missing_build_tool(machine: Machine) -> str | None:
+    """What Triton lacks to compile its launcher, which is C. It looks in these places."""
+    named, path = machine.environment.get("CC"), machine.environment.get("PATH", "")
+    if not any(shutil.which(x, path=path) for x in ([named] if named else ["gcc", "clang"])):
+        return "a C compiler"
+    return None if (machine.python_headers / "Python.h").exists() else "Python.h"
 
 
 def _text(path: Path | None) -> str:

@@ -9,14 +9,26 @@ import logging
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from graphopt.errors import GraphoptError, about, cause, printable, quote
+from graphopt.errors import GraphoptError, about, cause, listing, printable, quote
 from graphopt.files import PathLike, atomic_write, locked
-from graphopt.rocm.gpus import GPUS
-from graphopt.rocm.tables import BYTES, FLOATS, FORMS, PACKED, Gemm, Row, Table, best_rows
+from graphopt.rocm import foreign_tables
+from graphopt.rocm.gpus import ARCHITECTURE, gpu_like
+from graphopt.rocm.tables import (
+    BYTES,
+    FLOATS,
+    FORMS,
+    PACKED,
+    Gemm,
+    Row,
+    Table,
+    best_rows,
+    float8_of,
+)
 
 VERSION = 1
 _TILE_RANGES = {
@@ -32,6 +44,8 @@ COLUMNS = (*_KEY, *_TILE_RANGES, "us", "source", "version")
 _OWN = frozenset(map(str.lower, COLUMNS))
 _LEGACY_ARCHS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 _ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "i8": "int8"}
+_NO_TIME = r"|[+-]?(inf(inity)?|nan)|-[0-9.,]+|[0.,]+"
+"""aiter writes inf for a candidate that timed out, and -1 or 0 for one that failed."""
 _LARGEST_FILE = 64 << 20
 _LARGEST_SIZE = (1 << 31) - 1
 _MOST_TITLE_LINES = 20
@@ -69,12 +83,22 @@ def tuned_rows(paths: Iterable[PathLike]) -> list[Row]:
 
 def read_rows(path: Path) -> list[Row]:
     with about(path):
-        rows = []
+        rows, foreign = [], Counter[str]()
         for line, cells in _records(_text(path)):
+            if not _is_tuned(cells) and (kind := foreign_tables.why_foreign(path.name, cells)):
+                foreign[kind] += 1
+                continue
             with about(f"line {line}"):
-                rows.append(
-                    _row(cells, f"{printable(path.name)}:{line}", "blockscale" in path.name)
-                )
+                rows.append(_row(cells, path.name, line))
+        if foreign and not rows:
+            raise GraphoptError(f"its rows are {listing(list(foreign))}, which are not tuned")
+    for kind, count in foreign.items():
+        _log.warning(
+            "%s: %s are not tuned, which leaves out %d of its rows",
+            printable(str(path)),
+            kind,
+            count,
+        )
     if any(not row.gfx and row.cu_num for row in rows):
         _log.warning(
             "%s is a legacy table with no gfx, so its rows go by cu_num alone", printable(str(path))
@@ -162,23 +186,27 @@ def _column(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
 
 
-def _row(cells: dict[str, str], origin: str, named_blockscale: bool) -> Row:
+def _is_tuned(cells: dict[str, str]) -> bool:
+    return not _TILE_RANGES.keys().isdisjoint(cells)
+
+
+def _row(cells: dict[str, str], file: str, line: int) -> Row:
     if cells.get("version") and _whole(cells, "version") != VERSION:
         raise GraphoptError(
             f"its format version is {cells['version']}, and this graphopt reads version "
             f"{VERSION}; upgrade graphopt"
         )
-    is_tuned = not _TILE_RANGES.keys().isdisjoint(cells)
+    is_tuned, origin = _is_tuned(cells), f"{printable(file)}:{line}"
     gfx = cells.get("gfx", "").lower().partition(":")[0]
-    if not re.fullmatch(r"(gfx[0-9a-f]{3,4}|sm\d{2,3})?", gfx):
+    if gfx and not re.fullmatch(ARCHITECTURE, gfx):
         raise GraphoptError(f"gfx is {quote(gfx)}, which is no architecture")
     units = _whole(cells, "cu_num") if is_tuned or cells.get("cu_num") else 0
     m, n, k = (_whole(cells, name) for name in "MNK")
-    time = _time(cells) if is_tuned or cells.get("us") else None
     if not is_tuned:
-        gemm = _foreign_gemm(n, k, cells, gfx or _LEGACY_ARCHS.get(units, ""), named_blockscale)
-        return Row(gfx, units, m, gemm, None, time, time is not None, origin)
-    gemm = _gemm(n, k, cells)
+        time = None if re.fullmatch(_NO_TIME, cells.get("us", "").lower()) else _time(cells)
+        gemm, any_float8 = _foreign_gemm(n, k, cells, file, gfx or _LEGACY_ARCHS.get(units, ""))
+        return Row(gfx, units, m, gemm, None, time, time is not None, origin, (), any_float8)
+    time, gemm = _time(cells), _gemm(n, k, cells)
     measured = _choice(cells, "source", ("measured", "modelled", "modeled")) == "measured"
     notes = tuple((name, cell) for name, cell in cells.items() if name not in _OWN and cell)
     return Row(gfx, units, m, gemm, _tiles(cells, gemm), time, measured, origin, notes)
@@ -192,19 +220,18 @@ def _gemm(n: int, k: int, cells: dict[str, str]) -> Gemm:
     return Gemm(n, k, a, _choice(cells, "dtype_b", partners), form)
 
 
-def _foreign_gemm(n: int, k: int, cells: dict[str, str], gfx: str, blockscale: bool) -> Gemm:
-    """aiter leaves out the types where its file's name or its kernel's implies them."""
+def _foreign_gemm(n: int, k: int, cells: dict[str, str], file: str, gfx: str) -> tuple[Gemm, bool]:
+    """The product, and whether its kind of float8 is only that of the row's GPU."""
     if "dtype_a" in cells:
-        return _gemm(n, k, cells)
-    blockscale = blockscale or "blockscale" in cells.get("kernelname", "").lower()
-    column = next(filter(cells.get, ("q_dtype_w", "dtype")), None)
-    if column is not None:
-        dtype = _choice(cells, column, (*FLOATS, *BYTES))
-    elif blockscale or "a8w8" in cells.get("kernelname", "").lower():
-        dtype = "float8_e4m3fnuz" if gfx in GPUS and GPUS[gfx].float8 == "fnuz" else "float8_e4m3fn"
-    else:
+        return _gemm(n, k, cells), False
+    column = next(filter(cells.get, foreign_tables.TYPE_COLUMNS), None)
+    stated = column and _choice(cells, column, (*FLOATS, *BYTES))
+    if not (dtype := stated or foreign_tables.implied_type(file, cells)):
         raise GraphoptError("it names no types; add a column dtype, or dtype_a and dtype_b")
-    return Gemm(n, k, dtype, dtype, "blockscale" if blockscale and dtype in BYTES else "plain")
+    if any_float8 := dtype == "float8":
+        dtype = float8_of(gpu_like(gfx, 1))
+    has_blocks = dtype in BYTES and foreign_tables.has_block_scales(file, cells)
+    return Gemm(n, k, dtype, dtype, "blockscale" if has_blocks else "plain"), any_float8
 
 
 def _tiles(cells: dict[str, str], gemm: Gemm) -> tuple[int, ...]:

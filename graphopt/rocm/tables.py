@@ -49,6 +49,12 @@ class Row:
     """The file and the line."""
     notes: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     """The cells of columns that are not ours."""
+    any_float8: bool = field(default=False, compare=False)
+    """Whether the file names no kind of float8, and so means each GPU's own."""
+
+    def gemm_on(self, gpu: Gpu) -> Gemm:
+        own = float8_of(gpu)
+        return self.gemm._replace(dtype_a=own, dtype_b=own) if self.any_float8 else self.gemm
 
     @property
     def key(self) -> tuple[str, int, Gemm, int]:
@@ -56,6 +62,10 @@ class Row:
 
     def suits(self, gpu: Gpu) -> bool:
         return self.gfx in ("", gpu.arch) and self.cu_num == gpu.compute_units
+
+
+def float8_of(gpu: Gpu) -> str:
+    return "float8_e4m3fnuz" if gpu.float8 == "fnuz" else "float8_e4m3fn"
 
 
 def best_rows(rows: Iterable[Row]) -> list[Row]:

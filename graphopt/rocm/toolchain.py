@@ -8,16 +8,18 @@ import linecache
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import GraphoptError, UnsupportedError, cause
 from graphopt.rocm.gpus import Gpu
 
 OLDEST_TRITON = (3, 6)
+TRITON_LOCK = threading.RLock()
+"""Triton's settings are global, and its interpreter patches the whole language while it runs."""
 _SCRATCH_POINTERS = 2
 _MATRIX = re.compile(r"\b(v_mfma_|v_wmma_|wgmma\.mma|mma\.sync)")
 _WIDE_LOAD = re.compile(
@@ -92,15 +94,17 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-@lru_cache(maxsize=1024)
-def load_function(name: str, source: str) -> Any:
-    """The Python function that `source` defines. Only our own generator's source comes here."""
+def load_function(name: str, source: str, **names: object) -> Any:
+    """The Python function that `source` defines, which sees `tl` and `names`.
+
+    Only our own generator's source comes here.
+    """
     import triton.language as tl
 
     # Triton reads a function's text through `inspect`, which finds it in this cache.
     file = f"<kernel {hashlib.sha256(source.encode()).hexdigest()}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope = {"__name__": "generated", "tl": tl, "core": tl.core}
+    scope = {"__name__": "generated", "tl": tl, "core": tl.core, **names}
     exec(compile(source, file, "exec"), scope)
     return scope[name]
 
@@ -110,6 +114,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.language.extra import libdevice
     from triton.runtime import JITFunction
 
     hints = [["tt.divisibility", 16]]
@@ -119,21 +124,34 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
         for index, kind in enumerate(kernel.parameters.values())
         if kernel.promises and kind.startswith("*")
     }
-    function = JITFunction(load_function(kernel.name, kernel.source))
+    function = JITFunction(load_function(kernel.name, kernel.source, libdevice=libdevice))
     arch = gpu.arch if gpu.backend == "hip" else int(gpu.arch.removeprefix("sm"))
-    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.
-        options["matrix_instr_nonkdim"] = 16
-    with triton.knobs.compilation.scope(), triton.knobs.amd.scope():
+    with TRITON_LOCK, triton.knobs.compilation.scope(), triton.knobs.amd.scope():
         if kernel.parameters.get("in0") == "*fp32":  # gfx950 would copy these 32 bits at a time.
             triton.knobs.amd.use_async_copy = False
+        if kernel.wide:  # A buffer access ends at 2 GiB, and Triton's own test for that overflows.
+            triton.knobs.amd.use_buffer_ops = False
         # Line information would put this machine's paths into the code object.
         triton.knobs.compilation.disable_line_info = True
-        return triton.compile(
-            ASTSource(function, dict(kernel.parameters), {}, promised),
-            GPUTarget(gpu.backend, arch, gpu.wave_size),
-            options | {"enable_fp_fusion": True},
-        )
+        try:
+            return triton.compile(
+                ASTSource(function, dict(kernel.parameters), {}, promised),
+                GPUTarget(gpu.backend, arch, gpu.wave_size),
+                _options(kernel, gpu),
+            )
+        except Exception as error:  # Triton's errors share no base class.
+            failure = f"Triton {triton.__version__} fails on kernel {kernel.name} for {gpu.arch}"
+            raise GraphoptError(f"{failure}: {cause(error)}") from error
+
+
+def _options(kernel: Kernel, gpu: Gpu) -> dict[str, object]:
+    options: dict[str, object] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    options["enable_fp_fusion"] = False  # lowering/codegen/arithmetic.py says why.
+    if gpu.backend == "cuda":  # The math library would take subnormals for zero.
+        options["enable_reflect_ftz"] = False
+    if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.
+        options["matrix_instr_nonkdim"] = 16
+    return options
 
 
 def code_suffix(gpu: Gpu) -> str:
@@ -155,7 +173,9 @@ def resources_of(compiled: Any) -> Resources:
     assembly = assembly_of(compiled)
     if "cubin" in compiled.asm:
         usage = _cubin_usage(compiled.asm["cubin"])
-        registers, spilled = _figure("REG", usage), _figure("STACK", usage) // 4
+        # The frame also holds the arrays that the code declares, as the sine of doubles does.
+        declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", assembly)))
+        registers, spilled = _figure("REG", usage), max(_figure("STACK", usage) - declared, 0) // 4
     else:
         registers, spilled = (
             _figure(".vgpr_count", assembly),

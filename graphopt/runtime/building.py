@@ -31,7 +31,7 @@ from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import code_suffix, require_triton
 from graphopt.rocm.workshop import Workshop
 from graphopt.runtime.archive import write_archive
-from graphopt.runtime.bundle import FORMAT, MANIFEST, VERSION, WEIGHTS
+from graphopt.runtime.bundle import FORMAT, MANIFEST, REVISION, VERSION, WEIGHTS
 from graphopt.runtime.compiling import announce_fallbacks
 from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.plan_format import Data, PlanWriter
@@ -84,7 +84,8 @@ def build_bundle(
         fallbacks = {"fallbacks": announce_fallbacks(plans[0])}
         targets = {plan.gpu.name: contents.add_target(plan) | fallbacks for plan in plans}
         others.close()
-        versions = {"version": VERSION, "graphopt": __version__, "triton": triton.__version__}
+        versions: Data = {"version": VERSION, "revision": REVISION}
+        versions |= {"graphopt": __version__, "triton": triton.__version__}
         files = {x.name: x for x in sorted(Path(folder).iterdir()) if x.stat().st_size}
         if dump is not None:
             _write_listings(dump, contents.listings)

@@ -30,6 +30,8 @@ from graphopt.runtime.plan_format import Data, PlanReader
 
 FORMAT = "graphopt-bundle"
 VERSION = 1
+REVISION = 1
+"""Rises when a fault in the kernels is corrected. Code of an earlier revision is compiled again."""
 MANIFEST, MODEL, WEIGHTS = "manifest.json", "model.onnx", "model.onnx.data"
 _LARGEST_JSON = 256 << 20
 _DAMAGE = (
@@ -69,7 +71,7 @@ class Bundle:
             manifest = self._json(MANIFEST)
             _require_known_version(manifest)
             self._archive.verify(manifest["members"])
-            self.triton = str(manifest["triton"])
+            self.revision = int(manifest.get("revision", 0))
             self.signature = Signature(
                 dict(map(_port, manifest["inputs"])), dict(manifest["states"])
             )

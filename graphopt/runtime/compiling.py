@@ -15,14 +15,12 @@ from graphopt.ir.nodes import opset_of
 from graphopt.ir.ort import newest_opset
 from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
-from graphopt.rocm.toolchain import Kernel, fits, require_triton
 from graphopt.runtime.bounds import Bounds, require_mode
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import Signature, signature_of
-from graphopt.runtime.gpu import GpuLauncher, has_gpu
-from graphopt.runtime.launcher import Launcher
+from graphopt.runtime.launchers.base import Launcher
+from graphopt.runtime.launchers.choice import choose_launcher, has_gpu, usable_gpu
 from graphopt.runtime.program import Program, assemble
 
 if TYPE_CHECKING:
@@ -52,12 +50,22 @@ class Settings:
     def uses_kernels(self) -> bool:
         return self.backend == "triton" or (self.backend == "auto" and has_gpu())
 
+    def launcher(self) -> Launcher | None:
+        """What runs the kernels, or None if ONNX Runtime runs the whole model."""
+        if not self.uses_kernels:
+            return None
+        return choose_launcher() if self.backend == "triton" else usable_gpu()
+
 
 def make_program(model: ir.Model, settings: Settings) -> Program:
     """Rewrites `model`."""
+    return program_on(settings.launcher(), model, settings)
+
+
+def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -> Program:
+    """Rewrites `model`."""
     signature = signature_of(model, settings.states)
-    if settings.uses_kernels:
-        launcher = choose_launcher()
+    if launcher is not None:
         return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
     opset = newest_opset() if opset_of(model) > newest_opset() else None
     optimize_in_place(model, Options(target="onnxruntime", opset=opset))
@@ -82,14 +90,7 @@ def plan_for(model: ir.Model, launcher: Launcher, settings: Settings) -> Plan:
 
 
 def plan_with(planner: Planner, launcher: Launcher, settings: Settings) -> Plan:
-    """The interpreter compiles nothing, so it only estimates what fits."""
-    verdict = _fits_when_promised if isinstance(launcher, GpuLauncher) else None
-    return planner.plan(launcher.gpu, verdict, settings.tuned())
-
-
-def _fits_when_promised(kernel: Kernel, gpu: Gpu) -> bool:
-    """A general kernel is seldom needed, so it is not compiled until it is."""
-    return not kernel.promises or fits(kernel, gpu)
+    return planner.plan(launcher.gpu, launcher.fits, settings.tuned())
 
 
 def announce_fallbacks(plan: Plan) -> dict[str, int]:
@@ -98,13 +99,3 @@ def announce_fallbacks(plan: Plan) -> dict[str, int]:
         nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
         _log.warning("%s in ONNX Runtime: %s", nodes, printable(reason))
     return dict(Counter(op for op, _ in reasons.elements()))
-
-
-def choose_launcher() -> Launcher:
-    require_triton()
-    if has_gpu():
-        return GpuLauncher()
-    from graphopt.runtime.interpreter import Interpreter
-
-    _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
-    return Interpreter()

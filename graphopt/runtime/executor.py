@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from graphopt import progress
+from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.ir.polynomial import Atom
 from graphopt.lowering.graph import KERNEL_TYPES
 from graphopt.lowering.loop_ir import FLOAT8S
@@ -31,7 +34,7 @@ from graphopt.lowering.plan import (
 from graphopt.runtime.bounds import Bounds, report_faults
 from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
-from graphopt.runtime.launcher import Launcher, Work
+from graphopt.runtime.launchers.base import Launcher, Work
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import as_result, is_torch, to_numpy, to_torch, torch_type
 
@@ -44,6 +47,7 @@ _REMEMBERED_SHAPES = 64
 _LARGEST_STAGED = 1 << 20
 _BYTE = torch.uint8
 """Kernels take bools and 8-bit floats as their bits."""
+_log = logging.getLogger("graphopt")
 
 
 @dataclass
@@ -65,13 +69,10 @@ class Executor:
             plan = replace(plan, steps=tuple(steps))
         self.plan, self.launcher, self._bounds = plan, launcher, bounds
         self._inputs = plan.inputs
-        self._stored = {
-            number: self._upload(buffer, as_result(buffer.data))
-            for number, buffer in plan.buffers.items()
-            if buffer.data is not None
-        }
-        for number in (n for n, buffer in plan.buffers.items() if buffer.storage == "tally"):
-            self._stored[number] = torch.zeros(1, dtype=torch.int64, device=launcher.device)
+        self._stored: dict[int, Any] = {}
+        self._recordings: dict[object, _Recording] = {}
+        self._arena = torch.empty(0, dtype=torch.uint8, device=launcher.device)
+        self._has_warned = False
         self._presents = {n: x for n, x in plan.buffers.items() if x.shares is not None}
         self._fallbacks = {id(step): FallbackRunner(step) for step in plan.fallbacks}
         controls = (step for step in plan.steps if isinstance(step, Control))
@@ -79,22 +80,77 @@ class Executor:
             id(x): Executor(x.plan, launcher, bounds) for s in controls for x in s.bodies
         }
         self._last_read = {n: time for time, step in enumerate(plan.steps) for n in step.reads}
-        self._arena = torch.empty(0, dtype=torch.uint8, device=launcher.device)
-        self._recordings: dict[object, _Recording] = {}
+        self._upload_weights()
 
     def run(
         self, feed: Mapping[str, Any], *, donate: bool = False, watch: Watch | None = None
     ) -> dict[str, Any]:
         """With `donate`, a present is written over its past, and keeps its order in memory."""
-        with self.launcher.in_turn():
+        with self._in_turn(feed.values() if donate else ()):
+            if self.launcher.is_capturing():
+                return self._run_into_callers_graph(feed, donate)
             return self._run(feed, {}, watch, donate)
 
     def observe(self, feed: Mapping[str, Any], observer: Observer) -> None:
         """Runs the plan, and shows the observer what each step has written."""
-        values = self._given(feed)
-        with self.launcher.in_turn():
+        with self._in_turn():
+            values = self._given(feed)
             self._place_presents(values, sizes := self._begin(values, {}), False)
             self._run_steps(values, sizes, None, observer)
+
+    @contextmanager
+    def _in_turn(self, donated: Iterable[Any] = ()) -> Iterator[None]:
+        # A tensor that was made in inference mode could not be written outside it.
+        with (
+            torch.inference_mode(False),
+            self.launcher.in_turn(lambda: filter(is_torch, (*self._kept(), *donated))),
+        ):
+            yield
+
+    def _kept(self) -> Iterator[Any]:
+        yield from (self._arena, *self._stored.values())
+        for recording in self._recordings.values():
+            yield from recording.staged.values()
+        for body in self._bodies.values():
+            yield from body._kept()
+
+    def _upload_weights(self) -> None:
+        """This takes a turn, so that a first run on another stream cannot overtake it."""
+        with self._in_turn():
+            if self.launcher.is_capturing():
+                raise GraphoptError(
+                    "nothing can be compiled while a graph is captured; make the same call first"
+                )
+            for number, buffer in self.plan.buffers.items():
+                if buffer.data is not None:
+                    self._stored[number] = self._upload(buffer, as_result(buffer.data))
+                elif buffer.storage == "tally":
+                    self._stored[number] = self._arena.new_zeros(1, dtype=torch.int64)
+
+    def _run_into_callers_graph(self, feed: Mapping[str, Any], donate: bool) -> dict[str, Any]:
+        """Only launches, in memory that belongs to the graph. The host can read nothing now."""
+        if self._fallbacks or self._bodies:
+            raise UnsupportedError("a model with a fallback, an If or a Loop cannot be captured")
+        for name, value in feed.items():
+            if not is_torch(value) or value.device != self.launcher.device:
+                raise GraphoptError(
+                    f"while a graph is captured, input {quote(name)} must be a tensor on "
+                    f"{self.launcher.device}"
+                )
+        values, sizes = self._given(feed), Sizes(self.plan.guards)
+        sizes.learn(self._inputs, {number: values[number] for number in self._inputs})
+        self._place_presents(values, sizes, donate)
+        arena = self._arena.new_empty(sizes(self.plan.arena_size))
+        for number, buffer in self.plan.buffers.items():
+            if buffer.storage == "arena":
+                values[number] = _in_arena(arena, buffer, sizes)
+        for task in self.plan.tasks:
+            if not task.checks:
+                self._run_task(task, values, sizes)
+            elif not self._has_warned:
+                self._has_warned = True
+                _log.warning("in a captured graph, indices are not checked; a bad one reads row 0")
+        return self._outputs(values, donate)
 
     def _given(self, feed: Mapping[str, Any]) -> dict[int, Any]:
         inputs = {
@@ -247,11 +303,10 @@ class Executor:
         return bound
 
     def _allocate(self, buffer: Buffer, sizes: Sizes) -> torch.Tensor:
-        dtype, shape = torch_type(buffer.dtype), list(map(sizes, buffer.shape or ()))
-        if buffer.storage == "own":
-            return torch.empty(shape, dtype=dtype, device=self._arena.device)
-        start = sizes(buffer.offset)
-        return self._arena[start : start + sizes(buffer.size)].view(dtype).view(shape)
+        if buffer.storage != "own":
+            return _in_arena(self._arena, buffer, sizes)
+        shape = list(map(sizes, buffer.shape or ()))
+        return self._arena.new_empty(shape, dtype=torch_type(buffer.dtype))
 
     def _upload(self, buffer: Buffer, value: Any) -> Any:
         """What no kernel can read stays on the host, for the fallbacks."""
@@ -277,6 +332,11 @@ class Executor:
             outputs[name] = value
             seen.add(number)
         return outputs
+
+
+def _in_arena(arena: torch.Tensor, buffer: Buffer, sizes: Sizes) -> torch.Tensor:
+    start, shape = sizes(buffer.offset), list(map(sizes, buffer.shape or ()))
+    return arena[start : start + sizes(buffer.size)].view(torch_type(buffer.dtype)).view(shape)
 
 
 def _do_all(works: list[Work]) -> None:

@@ -8,17 +8,11 @@ from typing import TYPE_CHECKING
 from graphopt.errors import UnsupportedError, listing, printable, quote
 from graphopt.lowering.planner import planner_for
 from graphopt.rocm.driver import DriverError
-from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
+from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
-from graphopt.runtime.bundle import Bundle, Target
-from graphopt.runtime.compiling import (
-    Settings,
-    choose_launcher,
-    kernel_program,
-    make_program,
-    plan_for,
-)
-from graphopt.runtime.gpu import GpuLauncher
+from graphopt.runtime.bundle import REVISION, Bundle, Target
+from graphopt.runtime.compiling import Settings, kernel_program, plan_for, program_on
+from graphopt.runtime.launchers.base import Launcher
 from graphopt.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -28,13 +22,10 @@ _log = logging.getLogger("graphopt")
 
 
 def open_program(bundle: Bundle, settings: Settings) -> Program:
-    if settings.states not in (None, bundle.signature.states) or not settings.uses_kernels:
-        return make_program(bundle.model(), settings)
-    launcher = choose_launcher()
-    if isinstance(launcher, GpuLauncher):
-        plan = _launchable_plan(bundle, launcher)
-    else:
-        plan = _interpretable_plan(bundle)
+    launcher = settings.launcher()
+    if launcher is None or settings.states not in (None, bundle.signature.states):
+        return program_on(launcher, bundle.model(), settings)
+    plan = _stored_plan(bundle, launcher)
     if isinstance(plan, str):
         _log.warning("the bundle's kernels are compiled again: %s", plan)
         plan = plan_for(bundle.model(), launcher, settings)
@@ -52,19 +43,24 @@ def _nearest(bundle: Bundle, gpu: Gpu) -> Target:
     return min(bundle.targets, key=distance)
 
 
-def _launchable_plan(bundle: Bundle, launcher: GpuLauncher) -> Plan | str:
-    """The stored plan, with its code on the GPU; or else why that cannot be."""
-    import triton
-
-    gpu, target = launcher.gpu, _nearest(bundle, launcher.gpu)
-    if target.gpu.arch != gpu.arch:
+def _stored_plan(bundle: Bundle, launcher: Launcher) -> Plan | str:
+    """The bundle's plan, ready to run; or else why it cannot be used."""
+    target = _nearest(bundle, launcher.gpu)
+    if not launcher.can_run(target.gpu):
         built = listing([printable(x.folder) for x in bundle.targets])
-        return f"it was built for {built}, and this GPU is {gpu.arch}"
-    if bundle.triton != triton.__version__:
-        return f"it was built with Triton {quote(bundle.triton)}, and this is {triton.__version__}"
-    kernels = bundle.kernels(target)
+        return f"it was built for {built}, and this GPU is {launcher.gpu.arch}"
+    if bundle.revision < REVISION:
+        return "they have faults that this version of graphopt corrects; build the bundle again"
+    if launcher.runs_stored_code:
+        return _with_stored_code(bundle, target, launcher)
+    return _with_new_source(bundle, target)
+
+
+def _with_stored_code(bundle: Bundle, target: Target, launcher: Launcher) -> Plan | str:
+    """The code uses nothing of Triton, so only the driver can say whether it suits."""
+    gpu, kernels = launcher.gpu, bundle.kernels(target)
     try:
-        launcher.adopt(kernels, bundle.code_objects(target))
+        launcher.load(kernels, bundle.code_objects(target))
     except DriverError as error:
         return str(error)
     if target.gpu.compute_units != gpu.compute_units:
@@ -75,9 +71,8 @@ def _launchable_plan(bundle: Bundle, launcher: GpuLauncher) -> Plan | str:
     return bundle.plan(target, kernels)
 
 
-def _interpretable_plan(bundle: Bundle) -> Plan | str:
-    """The stored plan, with source for its kernels. A kernel's name is a hash of its source."""
-    target = _nearest(bundle, DEFAULT_GPU)
+def _with_new_source(bundle: Bundle, target: Target) -> Plan | str:
+    """A kernel's name is a hash of its source, so the same name means the same kernel."""
     refused, rows = bundle.choices(target)
     planner = planner_for(bundle.model(), fallback=True)
     kernels = planner.plan(target.gpu, lambda x, _: x.name not in refused, Table(rows)).kernels

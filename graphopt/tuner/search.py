@@ -20,8 +20,8 @@ from graphopt.rocm.table_files import add_rows, rows_to_keep, with_architecture
 from graphopt.rocm.tables import Gemm, Row, Table
 from graphopt.rocm.workshop import Workshop
 from graphopt.runtime.gemms import gemm_model
-from graphopt.runtime.gpu import GpuLauncher, has_gpu
-from graphopt.runtime.launcher import Work
+from graphopt.runtime.launchers.base import Launcher, Work
+from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.tuner.shapes import Problem
 
 MEASURED_CANDIDATES, MODELLED_CANDIDATES = 24, 4
@@ -46,7 +46,7 @@ def tune(
     problems: Sequence[Problem], table: Path, count: int | None = None, jobs: int | None = None
 ) -> list[Outcome]:
     """`count` candidates are tried for each problem that `table` has no row as good for."""
-    launcher = GpuLauncher() if has_gpu() else None
+    launcher = measuring_gpu()
     known = {row.key: row for row in map(with_architecture, rows_to_keep(table))}
     outcomes = []
     with Workshop(jobs) as workshop:
@@ -67,7 +67,7 @@ def tune(
 
 
 def _best_row(
-    problem: Problem, workshop: Workshop, timer: GpuLauncher | None, count: int | None
+    problem: Problem, workshop: Workshop, timer: Launcher | None, count: int | None
 ) -> Row | None:
     gpu, waiting = problem.gpu, _candidates(problem)
     for _ in range(_MOST_BATCHES):
@@ -123,7 +123,7 @@ def _modelled(problem: Problem, candidate: _Candidate, workshop: Workshop) -> fl
 
 
 def _measured(
-    problem: Problem, batch: Sequence[_Candidate], timer: GpuLauncher
+    problem: Problem, batch: Sequence[_Candidate], timer: Launcher
 ) -> Iterator[tuple[Tiles, float]]:
     from graphopt.runtime.executor import Executor
     from graphopt.tuner.operands import Operands

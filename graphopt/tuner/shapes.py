@@ -33,10 +33,9 @@ def products_of(plan: Plan, sizes: Sequence[int]) -> Iterator[tuple[Problem, Tas
                 yield Problem(plan.gpu, task.gemm, m), task
 
 
-def listed_problems(rows: Iterable[Row], gpus: Sequence[Gpu]) -> list[Problem]:
+def listed_problems(rows: Sequence[Row], gpus: Sequence[Gpu]) -> list[Problem]:
     """Every shape for each of `gpus`, whichever GPU its row is about."""
-    shapes = dict.fromkeys((row.gemm, row.m) for row in rows)
-    return [Problem(gpu, gemm, m) for gpu in gpus for gemm, m in shapes]
+    return list(dict.fromkeys(Problem(gpu, x.gemm_on(gpu), x.m) for gpu in gpus for x in rows))
 
 
 def listed_times(rows: Iterable[Row]) -> dict[tuple[str, int, Gemm, int], float]:

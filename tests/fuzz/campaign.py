@@ -1,8 +1,9 @@
 """Puts seeded random graphs through a part of graphopt, and prints each fault and the counts.
 
-    python -m tests.fuzz.campaign optimizer|conversion|kernels|networks FIRST_SEED COUNT
+    python -m tests.fuzz.campaign optimizer|conversion|kernels|networks FIRST_SEED COUNT [ARCH ...]
 
-Even seeds are grown from nothing, and odd ones are mutants of the rules' test graphs.
+Even seeds are grown from nothing, and odd ones are mutants of the rules' test graphs. With
+architectures, the kernels are compiled and run in the emulator, for each of them in turn.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ from graphopt.passes.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.rule import Exactness
 from graphopt.passes.rules import RULES
+from tests.emulator import emulated
 from tests.fuzz.mutants import Mutant, rule_cases
 from tests.fuzz.random_graphs import Generator, valid_feeds
 from tests.fuzz.random_networks import check_network
@@ -155,6 +157,12 @@ def check_networks(seed, counts):
     check_network(seed)
 
 
+def in_the_emulator(check, archs, seed, counts):
+    with emulated(archs[seed // 2 % len(archs)]) as emulation:
+        check(seed, counts)
+    counts["emulated launches"] += emulation.launches
+
+
 def runs(model, reference=False):
     """Some of the rules' graphs are only for the reference, or for no runtime."""
     with contextlib.suppress(Exception):
@@ -218,4 +226,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     rule_cases()
-    sys.exit(bool(main(globals()[f"check_{sys.argv[1]}"], *map(int, sys.argv[2:4]))))
+    part, first, count, *archs = sys.argv[1:]
+    chosen = globals()[f"check_{part}"]
+    chosen = functools.partial(in_the_emulator, chosen, archs) if archs else chosen
+    sys.exit(bool(main(chosen, int(first), int(count))))

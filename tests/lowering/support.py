@@ -3,6 +3,8 @@ from graphopt.lowering.access import typical
 from graphopt.lowering.planner import planner_for
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
+from graphopt.runtime.launchers.choice import has_gpu, using_launcher
+from graphopt.runtime.launchers.interpreter import Interpreter
 from tests.support import assert_same, make_feed, run
 
 
@@ -20,12 +22,22 @@ def launches_of(model, gpu=DEFAULT_GPU, fits=None):
     return [launch for task in plan_of(model, gpu, fits).tasks for launch in task.pick(typical)]
 
 
+def programs_of(model, fallback=False):
+    """The model's Program, and its interpreted twin if that one runs compiled code."""
+    programs = [graphopt.compile(model, backend="triton", fallback=fallback)]
+    if has_gpu():
+        with using_launcher(Interpreter):
+            programs.append(graphopt.compile(model, backend="triton", fallback=fallback))
+    return programs
+
+
 def assert_kernels_agree(model, *sizes, fallback=False, special=False, reference=False):
-    """One Program gives ONNX Runtime's results at each of `sizes`."""
-    program = graphopt.compile(model, backend="triton", fallback=fallback)
+    """One Program gives ONNX Runtime's results at each of `sizes`. Its twin does at the first."""
+    programs = programs_of(model, fallback)
     for seed, chosen in enumerate(sizes or [(3, 5, 2), (1,), (70, 2)]):
         feed = make_feed(model, chosen, seed, special)
-        results = program.run(feed)
-        assert list(results) == [output.name for output in model.graph.output]
-        assert_same(list(results.values()), run(model, feed, reference))
-    return program
+        for program in programs[: 1 if seed else None]:
+            results = program.run(feed)
+            assert list(results) == [output.name for output in model.graph.output]
+            assert_same(list(results.values()), run(model, feed, reference))
+    return programs[0]

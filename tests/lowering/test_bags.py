@@ -86,7 +86,8 @@ def test_the_kernels_fit_and_read_rows_128_bits_at_a_time(gpu):
 
 
 @pytest.fixture
-def atomics(monkeypatch):
+def atomics(monkeypatch, no_gpu):
+    """Only the interpreter shows each atomic."""
     calls, original = [], InterpreterBuilder.create_atomic_rmw
     monkeypatch.setattr(
         InterpreterBuilder,
@@ -111,6 +112,14 @@ def test_a_bad_index_is_an_error_that_costs_one_atomic_a_block(atomics):
     with pytest.raises(graphopt.BoundsError) as caught:
         program.run(feed)
     assert (caught.value.count, caught.value.position, caught.value.value) == (1, 1801, -8)
+
+
+def test_the_faults_of_many_blocks_add_up_and_the_next_run_starts_afresh():
+    program, feed = graphopt.compile(model := dlrm(2), backend="triton"), make_feed(model, (700,))
+    with pytest.raises(graphopt.BoundsError) as caught:
+        program.run(feed | {name: feed[name] * 0 + 99 for name in ("i0", "i1")})
+    assert (caught.value.count, caught.value.position, caught.value.value) == (3500, 0, 99)
+    assert_same([program.run(feed)["y"]], run(model, feed))
 
 
 @pytest.mark.parametrize("mode", ["warning", "ignore"])

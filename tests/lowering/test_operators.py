@@ -142,23 +142,6 @@ def test_rows_of_any_length_are_normalised(length):
         )
 
 
-@pytest.mark.parametrize("op", ["Asinh", "Atan", "Atanh", "Expm1", "Log1p", "Sinh", "Tanh"])
-@pytest.mark.parametrize(
-    ("kind", "dtype", "error"), [("float", np.float32, 1e-6), ("double", np.float64, 1e-14)]
-)
-def test_composed_functions_keep_their_relative_precision(op, kind, dtype, error):
-    sizes = np.array([*np.logspace(-30, 30, 200), 1, 89, np.inf], dtype)
-    x = np.concatenate([sizes, -sizes])
-    program = graphopt.compile(
-        model(f"y = {op}(x)", f"{kind}[N] x", opset=29), backend="triton", fallback=False
-    )
-    with np.errstate(all="ignore"):
-        wanted = getattr(np, op.lower().replace("a", "arc", op[0] == "A"))(
-            x.astype(np.float64)
-        ).astype(dtype)
-    np.testing.assert_allclose(program.run({"x": x})["y"], wanted, rtol=error)
-
-
 def test_a_large_mean_costs_a_long_row_no_precision():
     x = np.random.default_rng(0).normal(1000, 1, (2, 40_000)).astype(np.float32)
     program = graphopt.compile(

@@ -12,9 +12,11 @@ from graphopt.lowering.planner import planner_for
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.tables import Gemm
 from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits
-from graphopt.runtime.executor import Executor
+from graphopt.runtime.compiling import Settings, make_program
 from graphopt.runtime.gemms import gemm_model
-from graphopt.runtime.interpreter import Interpreter
+from graphopt.runtime.launchers.choice import using_launcher
+from graphopt.runtime.launchers.interpreter import Interpreter
+from tests.emulator import emulated
 from tests.lowering.support import assert_kernels_agree, plan_of
 from tests.support import assert_same, parse, run
 
@@ -81,15 +83,20 @@ def test_8_bit_floats_pass_to_and_from_a_fallback():
     assert assert_kernels_agree(model, fallback=True).fallbacks == {"If": 1}
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+def interpreted(arch):
+    return using_launcher(lambda: Interpreter(GPUS[arch]))
+
+
+@pytest.mark.parametrize("on", [interpreted, pytest.param(emulated, marks=pytest.mark.emulator)])
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1201"])
 @pytest.mark.parametrize("kind", [OCP, FNUZ])
-def test_every_code_keeps_its_value_on_each_kind_of_matrix_instruction(arch, kind):
+def test_every_code_keeps_its_value_on_each_kind_of_matrix_instruction(on, arch, kind):
     dtype = getattr(ml_dtypes, kind)
     x, w = np.zeros((256, 256), dtype), np.zeros((1, 256), dtype)
     x[:, 200], w[0, 200] = every(dtype), 1
-    plan = planner_for(
-        gemm_model(Gemm(1, 256, kind, kind, "blockscale"), output="float32"), fallback=False
-    ).plan(GPUS[arch])
+    model = gemm_model(Gemm(1, 256, kind, kind, "blockscale"), output="float32")
+    with on(arch):
+        program = make_program(model, Settings(fallback=False))
     feed = {
         "x": x,
         "w": w,
@@ -97,9 +104,9 @@ def test_every_code_keeps_its_value_on_each_kind_of_matrix_instruction(arch, kin
         "w_scale": np.ones((1, 2), np.float32),
     }
     wanted = every(dtype).astype(np.float32)
-    if (arch, kind) == ("gfx950", FNUZ):  # As ONNX's Cast converts them.
+    if (GPUS[arch].float8, kind) == ("ocp", FNUZ):  # As ONNX's Cast converts them.
         wanted = wanted.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    np.testing.assert_array_equal(Executor(plan, Interpreter()).run(feed)["y"][:, 0], wanted)
+    np.testing.assert_array_equal(program.run(feed)["y"][:, 0], wanted)
 
 
 @pytest.mark.parametrize(

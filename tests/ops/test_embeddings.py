@@ -3,7 +3,6 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from graphopt import BoundsError, GraphoptError, ops
-from graphopt.runtime.interpreter import Interpreter
 
 QUANTIZED = torch.ops.quantized
 
@@ -11,15 +10,6 @@ QUANTIZED = torch.ops.quantized
 def bags(rows=11, lengths=(3, 0, 1, 9, 0, 20, 0), seed=0):
     torch.manual_seed(seed)
     return torch.randint(rows, (sum(lengths),)), torch.tensor((0, *lengths[:-1])).cumsum(0)
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    names, launch = [], Interpreter.launch
-    monkeypatch.setattr(
-        Interpreter, "launch", lambda *x: (names.append(x[1].name.partition("_")[0]), launch(*x))
-    )
-    return names
 
 
 @pytest.mark.parametrize(("mode", "weighted"), [("sum", False), ("mean", False), ("sum", True)])
@@ -89,7 +79,7 @@ def test_many_tables_take_one_launch(launched):
     torch.testing.assert_close(
         got, list(map(embedding_bag, indices, tables, offsets)), rtol=2e-3, atol=2e-3
     )
-    assert launched == ["bounds", "embedding"]
+    assert [x.stem for x in launched] == ["bounds", "embedding"]
 
 
 def test_bad_indices_and_offsets_are_repaired_as_fbgemm_does(caplog, launched):
@@ -103,7 +93,7 @@ def test_bad_indices_and_offsets_are_repaired_as_fbgemm_does(caplog, launched):
     torch.testing.assert_close(
         ops.embedding_bag(indices, table, offsets, bounds="ignore", **settings), wanted
     )
-    assert (launched, "bad" in caplog.text) == (["embedding"], False)
+    assert ([x.stem for x in launched], "bad" in caplog.text) == (["embedding"], False)
     torch.testing.assert_close(
         ops.embedding_bag(indices, table, offsets, bounds="warning", **settings), wanted
     )

@@ -4,7 +4,7 @@ import torch
 from graphopt import GraphoptError, ops
 from graphopt.rocm.table_files import add_rows
 from graphopt.rocm.tables import Gemm, Row
-from graphopt.runtime.interpreter import Interpreter
+from graphopt.runtime.launchers.choice import choose_launcher
 
 
 def spread(scales, rows, columns, block=128):
@@ -30,24 +30,12 @@ def test_the_blockscale_product_matches_float64_on_ragged_sizes(dtype, m, n, k, 
     torch.testing.assert_close(got, wanted.float(), rtol=1e-5, atol=2e-5)
 
 
-def test_the_blockscale_product_takes_its_tiles_from_the_base_table(tmp_path, monkeypatch):
-    add_rows(
-        tmp_path / "base.csv",
-        [
-            Row(
-                "gfx942",
-                304,
-                16,
-                Gemm(48, 384, "int8", "int8", "blockscale"),
-                (16, 16, 64, 1, 1, 3),
-                3.0,
-            )
-        ],
-    )
-    grids, launch = [], Interpreter.launch
-    monkeypatch.setattr(Interpreter, "launch", lambda *x: (grids.append(x[2]), launch(*x)))
+def test_the_blockscale_product_takes_its_tiles_from_the_base_table(tmp_path, launched):
+    gpu, gemm = choose_launcher().gpu, Gemm(48, 384, "int8", "int8", "blockscale")
+    row = Row(gpu.arch, gpu.compute_units, 16, gemm, (16, 16, 64, 1, 1, 3), 3.0)
+    add_rows(tmp_path / "base.csv", [row])
     assert ops.blockscale_gemm(*blockscaled(torch.int8, 2, 48, 384)).dtype == torch.bfloat16
-    assert grids[0] == 3 * 3
+    assert launched[0].programs == 3 * 3
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from graphopt import GraphoptError, ops
+from graphopt.runtime.launchers.choice import choose_launcher
 
 STARTS, SLOTS = (
     torch.tensor([0, 1, 1, 71, 73, 80], dtype=torch.int32),
@@ -72,11 +73,12 @@ def test_packed_sequences_update_their_slots_in_place(name, monkeypatch):
         reference([x[a:b] for x in tokens], wanted_pool[slot] if slot >= 0 else pool[0] * 0)
         for (a, b), slot in zip(pairwise(STARTS), SLOTS)
     ]
+    pool = pool.to(choose_launcher().device)
     monkeypatch.setattr(torch.Tensor, "copy_", None)
     torch.testing.assert_close(
         function(tokens, state=pool, starts=STARTS, slots=SLOTS), torch.cat(wanted)
     )
-    torch.testing.assert_close(pool, wanted_pool)
+    torch.testing.assert_close(pool.cpu(), wanted_pool)
 
 
 @pytest.mark.parametrize("name", ["conv", "delta"])
@@ -91,6 +93,19 @@ def test_any_split_into_prefills_and_steps_gives_the_same(name):
     torch.testing.assert_close(torch.cat(pieces, 1), function(tokens, state=whole))
     torch.testing.assert_close(split, whole)
     torch.testing.assert_close(torch.cat(pieces, 1), function(tokens))
+
+
+@pytest.mark.parametrize("name", ["conv", "delta"])
+@pytest.mark.parametrize("padding", [-1, -3, 6])
+def test_a_padding_slot_touches_no_state_while_another_sequence_writes_it(name, padding):
+    """The emulator takes even a read whose value is discarded for a race."""
+    function, _, tokens, pool = layers()[name]
+    tokens, wanted_pool = [x[:20].unflatten(0, (4, 5)) for x in tokens], pool.clone()
+    states = torch.stack([0 * pool[0], pool[5], pool[0], pool[3]])
+    wanted = function(tokens, state=states)
+    wanted_pool[[5, 0, 3]] = states[1:]
+    got = function(tokens, state=pool, slots=torch.tensor([padding, 5, 0, 3]))
+    torch.testing.assert_close((got, pool), (wanted, wanted_pool))
 
 
 def test_a_wrong_argument_is_named():

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from graphopt.rocm.advice import advise
-from graphopt.rocm.installation import Machine, inspect_machine
+from graphopt.rocm.installation import Machine, inspect_machine, missing_build_tool
 from tests.support import ROOT
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -144,6 +144,19 @@ def test_two_tritons_are_sorted_out(machine):
     )
     assert "overwrite each other" in advice.verdict
     assert advice.commands[1].endswith('rocm7.2 "torch==2.11.0+rocm7.2"')
+
+
+def test_what_tritons_launcher_lacks_is_named(tmp_path):
+    def lacking(**variables):
+        return missing_build_tool(
+            Machine(tmp_path, [], {"PATH": str(tmp_path), **variables}, tmp_path)
+        )
+
+    assert lacking() == "a C compiler"
+    (tmp_path / "clang").touch(0o755)
+    assert lacking() == "Python.h"
+    (tmp_path / "Python.h").touch()
+    assert (lacking(), lacking(CC="other")) == (None, "a C compiler")
 
 
 def test_a_machine_with_nothing(machine, command):

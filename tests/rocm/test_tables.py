@@ -145,3 +145,53 @@ def test_aiters_tables_give_shapes_and_times_but_no_tiles(tmp_path, caplog):
     assert "has no tiles" in caplog.text
     with pytest.raises(GraphoptError, match="list of shapes"):
         add_rows(tmp_path / "t.csv", [ROW])
+
+
+@pytest.mark.parametrize("time", ["inf", "-1", "0", "0.0", "NaN", "-1.0", ""])
+def test_a_candidate_that_failed_in_aiter_is_a_shape_with_no_time(tmp_path, time):
+    text = (
+        f"cu_num,M,N,K,q_dtype_w,us\n80,1,64,256,torch.int8,{time}\n80,2,64,256,torch.int8,6.25\n"
+    )
+    assert [(x.microseconds, x.measured) for x in read(tmp_path, text)] == [
+        (None, False),
+        (6.25, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "cell", "cause"),
+    [
+        ("a4w4_blockscale_tuned_gemm.csv", "kernelName", "tile32", "4-bit and 4-bit"),
+        ("A6W4_untuned_gemm.CSV", "kernelId", "1", "6-bit and 4-bit"),
+        ("a16w8_mxfp8_asm_tuned_gemm.csv", "kernelId", "1", "16-bit and 8-bit"),
+        ("renamed_blockscale.csv", "kernelName", "f4gemm_bf16_per1x32Fp4", "under 8 bits"),
+        ("t.csv", "q_dtype_w", "torch.float4_e2m1fn_x2", "under 8 bits"),
+        ("a8w8_blockscale_mxscale_tuned_gemm.csv", "kernelId", "1", "microscaling"),
+        ("a8w8_tuned_batched_gemm.csv", "B", "12", "batches of products"),
+    ],
+)
+def test_products_that_tables_cannot_name_are_not_taken_for_others(
+    tmp_path, name, column, cell, cause
+):
+    with pytest.raises(GraphoptError, match=f"{name}: its rows are .*{cause}"):
+        read(tmp_path, f"M,N,K,us,{column}\n16,256,512,3.75,{cell}\n", name)
+
+
+def test_a_batch_of_one_is_a_product_and_the_other_rows_are_left_out(tmp_path, caplog):
+    rows = read(
+        tmp_path, "B,M,N,K,us\n1,32,160,512,4\n12,32,160,512,21.5\n", "bf16_tuned_batched_gemm.csv"
+    )
+    assert [(x.gemm, x.microseconds) for x in rows] == [(Gemm(160, 512, "bfloat16", "bfloat16"), 4)]
+    assert "batches of products are not tuned, which leaves out 1 of its rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "dtype"),
+    [
+        ("llama_fp4_a8w8_untuned_gemm.csv", "M,N,K,other", "float8_e4m3fn"),
+        ("llama_mxfp4_tuned_gemm.csv", "M,N,K,dtype", "bfloat16"),
+    ],
+)
+def test_a_models_name_does_not_overrule_a_files_own_type(tmp_path, name, header, dtype):
+    (row,) = read(tmp_path, f"{header}\n16,256,512,torch.bfloat16\n", name)
+    assert row.gemm.dtype_b == dtype

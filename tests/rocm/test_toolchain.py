@@ -1,11 +1,15 @@
-"""The interpreter accepts source that the compiler refuses, so each kind of kernel is built too."""
+"""What the compiler makes of each kind of kernel, as its assembly shows."""
 
 import re
 from dataclasses import replace
 
 import pytest
 
+from graphopt import GraphoptError
+from graphopt.lowering.planner import planner_for
+from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
+from graphopt.rocm.tables import Gemm, Row, Table
 from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits, resources_of
 from tests.fuzz.random_graphs import Generator
 from tests.fuzz.random_networks import NetworkGenerator, any_tilings
@@ -82,6 +86,29 @@ def test_a_transpose_is_wide_on_both_sides(arch):
 def test_each_type_gets_its_matrix_instruction(kind, op, arch, instruction):
     text = assembly(f"({kind}[M, 256] a, {kind}[256, 256] b) => (y) {{ y = {op}(a, b) }}", arch)
     assert re.search(instruction, text)
+
+
+def test_the_array_on_a_sines_stack_is_no_spill():
+    model, gpu = parse("(double[N, 1024] x) => (y) { y = Sin(x) }"), GPUS["sm90"]
+    (launch,) = launches_of(model, gpu, fits)
+    assert launch.kernel.promises
+
+
+def test_a_real_spill_is_seen_on_nvidias_gpus_too():
+    model, gpu = parse("(float[512, 512] a) => (y) { y = MatMul(a, a) }"), GPUS["sm90"]
+    table = Table(
+        [Row("sm90", 132, 512, Gemm(512, 512, "float32", "float32"), (128, 128, 16, 1, 1, 1), 1)]
+    )
+    (task,) = planner_for(read_proto(model), fallback=False).plan(gpu, None, table).tasks
+    assert resources_of(compile_kernel(task.pick(int)[0].kernel, gpu)).spilled_vgprs
+
+
+def test_a_failure_of_the_compiler_names_the_kernel():
+    kernel = launches_of(parse("(float[8] x) => (y) { y = Neg(x) }"))[0].kernel
+    with pytest.raises(GraphoptError, match=f"fails on kernel {kernel.name} for gfx942"):
+        compile_kernel(
+            replace(kernel, source=kernel.source.replace("tl.load", "tl.lode")), DEFAULT_GPU
+        )
 
 
 def test_too_much_lds_does_not_fit():

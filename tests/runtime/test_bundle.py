@@ -14,9 +14,9 @@ import graphopt
 from graphopt.cli.main import main
 from graphopt.lowering import planner, tasks
 from graphopt.rocm.gpus import GPUS
-from graphopt.runtime import interpreter
 from graphopt.runtime.archive import Archive
 from graphopt.runtime.bundle import Bundle
+from tests.emulator import emulated
 from tests.support import MODELS, ROOT, assert_same, make_feed, parse, run
 
 FIXTURE = ROOT / "tests" / "fixtures" / "steps-v1.gopt"
@@ -88,7 +88,7 @@ def test_the_dump_says_what_was_fused_and_why_it_is_stored(built):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
-def test_a_bundle_runs(built, backend, caplog):
+def test_a_bundle_runs(built, backend, caplog, no_gpu):
     assert_encodes(graphopt.compile(built, backend=backend))
     assert "compiled again" not in caplog.text
 
@@ -144,42 +144,57 @@ def test_a_whole_model_runs_from_stored_code_even_with_other_compute_units(
     assert "tuned for 304 compute units, and this GPU has 80; --arch gfx942:80" in caplog.text
 
 
+def with_manifest(path, output, change):
+    def changed(name, content):
+        return json.dumps(change(json.loads(content))) if name == "manifest.json" else content
+
+    return rewritten(path, output, changed)
+
+
 @pytest.mark.parametrize(
-    ("arch", "triton", "status", "reason"),
+    ("arch", "dropped", "status", "reason"),
     [
         ("gfx950", None, 0, "built for gfx942, and this GPU is gfx950"),
-        ("gfx942", "3.1.0", 0, "built with Triton '3.1.0', and this is"),
+        ("gfx942", "revision", 0, "faults that this version of graphopt corrects"),
         ("gfx942", None, 209, "HIP's ModuleLoadData gives error 209"),
     ],
 )
 def test_code_that_does_not_suit_is_compiled_again(
-    built, pretended, tmp_path, caplog, arch, triton, status, reason
+    built, pretended, tmp_path, caplog, arch, dropped, status, reason
 ):
-    def aged(name, content):
-        return (
-            re.sub(rb'"triton": "[^"]+"', f'"triton": "{triton}"'.encode(), content)
-            if triton and name == "manifest.json"
-            else content
-        )
-
+    path = with_manifest(built, tmp_path / "m.gopt", lambda x: {k: x[k] for k in x if k != dropped})
     pretended.arch, pretended.hip.status = arch, status
-    program = graphopt.compile(rewritten(built, tmp_path / "m.gopt", aged))
-    assert_same(list(program.run(FEED).values()), run(ENCODER, FEED))
+    assert_same(list(graphopt.compile(path).run(FEED).values()), run(ENCODER, FEED))
     assert "compiled again" in caplog.text and reason in caplog.text
     assert pretended.compiled and not pretended.hip.launches
 
 
-def test_the_interpreter_executes_the_stored_plan_of_the_bundles_own_target(tmp_path, monkeypatch):
+def test_the_code_of_another_triton_is_used_as_it_is(tmp_path, pretended):
+    bundle = build(PRODUCT, tmp_path / "m.gopt", "--arch", "mi308x")
+    other = with_manifest(bundle, tmp_path / "other.gopt", lambda x: x | {"triton": "3.1.0"})
+    x = torch.randn(5, 2048).half()
+    torch.testing.assert_close(graphopt.compile(other).run({"x": x})["y"], x[:, :32].relu())
+    assert pretended.hip.launches and not pretended.compiled
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("arch", "is_stored"), [("gfx942", True), ("gfx1100", False)])
+def test_a_bundle_runs_on_compiled_code(built, arch, is_stored, caplog):
+    with emulated(arch) as emulation:
+        assert_encodes(graphopt.compile(built))
+    assert emulation.launches
+    assert ("compiled again" not in caplog.text) == is_stored
+
+
+def test_the_interpreter_executes_the_stored_plan_of_the_bundles_own_target(
+    tmp_path, no_gpu, launched
+):
     bundle = build(PRODUCT, tmp_path / "m.gopt", "--arch", "r9700")
-    launched, launch = [], interpreter.Interpreter.launch
-    monkeypatch.setattr(
-        interpreter.Interpreter, "launch", lambda *x: (launched.append(x[1].name), launch(*x))
-    )
     graphopt.compile(bundle, backend="triton").run(make_feed(PRODUCT, [3]))
-    assert launched and all(f"gfx1201/{name}.hsaco" in Archive(bundle) for name in launched)
+    assert launched and all(f"gfx1201/{x.name}.hsaco" in Archive(bundle) for x in launched)
 
 
-def test_a_later_generator_still_runs_the_bundle(built, monkeypatch, caplog):
+def test_a_later_generator_still_runs_the_bundle(built, monkeypatch, caplog, no_gpu):
     monkeypatch.setattr(tasks, "_NAME_DIGITS", 11)
     assert_encodes(graphopt.compile(built, backend="triton"))
     assert "generates other ones" in caplog.text
@@ -202,6 +217,11 @@ def test_every_kind_of_step_survives_in_a_stored_plan(tmp_path, pretended):
 @pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
 def test_a_version_1_bundle_opens(backend):
     assert_steps(graphopt.compile(FIXTURE, backend=backend))
+
+
+def test_a_version_1_bundle_opens_on_its_gpu_without_its_faulty_code(pretended):
+    assert_steps(graphopt.compile(FIXTURE))
+    assert pretended.compiled and not pretended.hip.launches
 
 
 def test_a_version_1_plan_is_read():

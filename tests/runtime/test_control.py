@@ -5,6 +5,7 @@ import graphopt
 from tests.lowering.support import assert_kernels_agree
 from tests.support import parse
 
+pytestmark = pytest.mark.usefixtures("compiled")
 TRIPS = {"none": np.int64(0), "four": np.int64(4), "yes": np.array(True), "limit": np.float32(9)}
 
 

@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import graphopt
 from graphopt.runtime.generation import Sampling
-from graphopt.runtime.interpreter import Interpreter
 from tests.support import MODELS, assert_same, make_feed, parse, run
 
 HYBRID, STORED = MODELS / "hybrid.onnx", dict(np.load(MODELS / "hybrid.npz"))
@@ -54,15 +53,14 @@ def test_a_feed_with_its_pasts_gets_its_presents_and_is_left_as_it_is(hybrid):
     assert_same(list(feed.values()), before, exact=True)
 
 
-def test_a_step_takes_one_launch_for_each_stateful_layer_and_copies_no_state(monkeypatch):
-    program, names, launch = graphopt.compile(HYBRID, backend="triton"), [], Interpreter.launch
+def test_a_step_takes_one_launch_for_each_stateful_layer_and_copies_no_state(compiled, launched):
+    program = graphopt.compile(HYBRID, backend="triton")
     program.run({"input_ids": PROMPT[:, :4]})
     places = [x.data_ptr() for x in program._state.values.values()]
-    monkeypatch.setattr(
-        Interpreter, "launch", lambda *x: (names.append(x[1].name.partition("_")[0]), launch(*x))
-    )
+    launched.clear()
     for _ in range(3):
         program.run({"input_ids": PROMPT[:, :1]})
+    names = [launch.stem for launch in launched]
     assert (names.count("causal"), names.count("linear")) == (2 * 3, 2 * 3)
     assert [x.data_ptr() for x in program._state.values.values()] == places
 
@@ -120,7 +118,7 @@ def test_a_model_with_no_cache_reads_its_text_again():
     assert graphopt.compile(model).generate([0, 0, 1], 3).tolist() == [2, 1, 2]
 
 
-def test_the_command_continues_a_text_from_a_bundle(tmp_path, command):
+def test_the_command_continues_a_text_from_a_bundle(tmp_path, command, no_gpu):
     tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))

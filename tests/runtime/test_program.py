@@ -7,8 +7,7 @@ import graphopt
 from graphopt.lowering import plan
 from graphopt.rocm.toolchain import Kernel
 from graphopt.runtime import executor
-from graphopt.runtime.gpu import has_gpu
-from graphopt.runtime.interpreter import Interpreter
+from graphopt.runtime.launchers.interpreter import Interpreter
 from tests.lowering.support import assert_kernels_agree, plan_of
 from tests.support import MODELS, assert_same, make_feed, parse, run
 
@@ -22,6 +21,7 @@ def on_triton(text, **options):
 
 class Recorder(Interpreter):
     def __init__(self):
+        super().__init__()
         self.names, self.captures, self.replays = [], 0, 0
 
     def capture(self, work):
@@ -45,8 +45,7 @@ def test_outputs_are_of_the_kind_that_was_given(backend):
     assert torch.equal(result, torch.full((2, 4), 2.0))
 
 
-@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
-def test_without_a_gpu_auto_is_onnx_runtime_and_triton_says_that_it_interprets(caplog):
+def test_without_a_gpu_auto_is_onnx_runtime_and_triton_says_that_it_interprets(caplog, no_gpu):
     assert graphopt.compile(ADD).backend == "onnxruntime"
     assert graphopt.compile(ADD, backend="triton").device == "interpreter"
     assert "interpreter" in caplog.text
@@ -99,7 +98,7 @@ def test_a_tensor_that_is_sure_to_pass_2_gib_has_only_the_general_kernel():
     assert "tl.int64" in task.general.kernel.source
 
 
-def test_an_index_past_32_bits_is_computed_in_64():
+def test_an_index_past_32_bits_is_computed_in_64(compiled):
     program = on_triton(
         """(float[N] x) => (y) <int64[2] s = {70000, 1}, int64[1] flat = {-1}, int64[1] start = {-3}, int64[1] end = {9000000000000}> {
         e = Expand(x, s) f = Reshape(e, flat) y = Slice(f, start, end) }"""

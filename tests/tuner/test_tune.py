@@ -14,7 +14,7 @@ from graphopt.rocm.table_files import add_rows, read_rows
 from graphopt.rocm.tables import Gemm, Row, Table
 from graphopt.runtime.compiling import Settings, make_program
 from graphopt.runtime.gemms import gemm_model
-from graphopt.runtime.interpreter import Interpreter
+from graphopt.runtime.launchers.interpreter import Interpreter
 from graphopt.tuner import operands, search
 from tests.support import assert_same, make_feed, parse, run
 
@@ -86,7 +86,7 @@ def test_each_choice_is_explained(model, command, tmp_path):
     ]
 
 
-def test_with_no_gpu_rows_are_modelled_and_a_bundle_keeps_them(model, command, caplog):
+def test_with_no_gpu_rows_are_modelled_and_a_bundle_keeps_them(model, command, caplog, no_gpu):
     found = command("tune", model, "--arch", "gfx950:304,gfx942", "--m", "16", "--candidates", "2")
     assert [(x["gfx"], x["cu_num"], x["source"]) for x in found["rows"]] == [
         ("gfx950", 304, "modelled"),
@@ -122,7 +122,7 @@ def test_on_a_gpu_the_fastest_right_candidate_wins_and_an_interrupted_run_resume
             tried.append(candidate.tiles)
             yield from measure(problem, [candidate], timer)
 
-    pretended.milliseconds, pretended.resumed = lambda: 10.0 ** len(tried), False
+    pretended.streams.milliseconds, pretended.resumed = lambda: 10.0 ** len(tried), False
     monkeypatch.setattr(Interpreter, "launch", first_is_wrong)
     monkeypatch.setattr(search, "_measured", counted)
     assert "gives wrong results" in command(*arguments, status=130)["stderr"]
@@ -143,6 +143,18 @@ def test_a_list_of_shapes_is_tuned_into_the_base_table_beside_its_times(tmp_path
     found = command("tune", tmp_path / "a8w8.csv", "--arch", "mi308x,mi300x", "--candidates", "1")
     assert [row["listed_us"] for row in found["rows"]] == [9.5, None]
     assert len(read_rows(tmp_path / "base.csv")) == 2
+
+
+def test_an_untuned_list_gets_each_targets_own_float8(tmp_path, command):
+    (path := tmp_path / "a8w8_blockscale_untuned_gemm.csv").write_text("M,N,K\n16, 32, 128\n")
+    flags = "--arch", "gfx942,gfx950"
+    for how in (("--candidates", "1"), ("--explain",)):
+        assert [
+            (x["gfx"], x["dtype_b"], x["form"]) for x in command("tune", path, *flags, *how)["rows"]
+        ] == [
+            ("gfx942", "float8_e4m3fnuz", "blockscale"),
+            ("gfx950", "float8_e4m3fn", "blockscale"),
+        ]
 
 
 def test_merge_writes_the_clean_table_and_leaves_its_inputs(tmp_path, command):

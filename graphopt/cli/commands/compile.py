@@ -13,7 +13,7 @@ from graphopt.notation import counted
 from graphopt.parsers.source import Source
 from graphopt.passes.trace import Trace
 from graphopt.rocm import table_files
-from graphopt.rocm.gpus import targets
+from graphopt.rocm.targets import targets
 from graphopt.runtime.building import build_bundle
 
 

@@ -1,18 +1,28 @@
-"""Says what is installed, and what is missing."""
+"""Says what is installed and what is missing, and with --run whether the kernels work."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 
 from graphopt.cli.common import Outcome
+from graphopt.cli.display import table
 from graphopt.errors import printable
 from graphopt.rocm.advice import advise
-from graphopt.rocm.installation import Machine, inspect_machine
+from graphopt.rocm.installation import Machine, inspect_machine, missing_build_tool
+from graphopt.runtime.launchers.choice import has_gpu
 from graphopt.version import __version__
 
 
 def main(arguments: Namespace) -> Outcome:
-    found = inspect_machine(Machine())
+    installed = _installed()
+    if not arguments.run:
+        return installed
+    tried = _tried()
+    return Outcome(f"{installed.text}\n\n{tried.text}", installed.data | tried.data, tried.ok)
+
+
+def _installed() -> Outcome:
+    found, lacking = inspect_machine(Machine()), missing_build_tool(Machine())
     advice, (rocms, gpus, torch, triton) = advise(found), found
     places = (
         " ".join(filter(None, (x.packaging, x.version, x.path and f"in {x.path}"))) for x in rocms
@@ -25,8 +35,11 @@ def main(arguments: Namespace) -> Outcome:
         "AMD GPUs": ", ".join(f"{gpu.arch} with {gpu.compute_units} CUs" for gpu in gpus),
         "torch": torch and f"{torch.version}, built for {torch.build}",
         "Triton": triton and " ".join([triton.version, *(f"({x})" for x in triton.packages)]),
+        "C compiler": f"Triton's launcher lacks {lacking}, so graphopt's own is used"
+        if lacking
+        else "found, with Python.h",
     }
-    lines = [f"{name:11}{printable(str(fact or 'none'))}" for name, fact in facts.items()]
+    lines = [f"{name:12}{printable(str(fact or 'none'))}" for name, fact in facts.items()]
     lines += ["", advice.verdict, *(f"    {printable(command)}" for command in advice.commands)]
     data = {
         "graphopt": __version__,
@@ -35,5 +48,33 @@ def main(arguments: Namespace) -> Outcome:
         "gpus": [x._asdict() for x in gpus],
         "torch": torch and torch._asdict(),
         "triton": triton and triton._asdict(),
+        "missing_build_tool": lacking,
     }
     return Outcome("\n".join(lines), data | advice._asdict())
+
+
+def _tried() -> Outcome:
+    if not has_gpu():
+        return Outcome("Nothing was run, since torch sees no GPU.", {"trials": []}, ok=False)
+    from graphopt.trials.remedies import remedy
+    from graphopt.trials.running import run_trials
+
+    findings = run_trials()
+    rows = [("Trial", "Error", "Result")]
+    for x in findings:
+        is_unjudged = x.stage == "comparing" and x.error is None
+        result = "FAILS" if x.fault else "ran; no reference" if is_unjudged else "ok"
+        rows.append((x.trial, "" if x.error is None else f"{x.error:.0e}", result))
+    names = ["Kernels", findings[0].device, *(" ".join(x.kernels) for x in findings[1:])]
+    lines = [f"{row}  {kernels}".rstrip() for row, kernels in zip(table(rows).splitlines(), names)]
+    failures = [x for x in findings if x.fault]
+    for x in failures:
+        where = f" {', '.join(x.kernels)}" if x.kernels else ""
+        lines += [
+            "",
+            f"{x.trial}, while {x.stage}{where}: {printable(x.fault)}",
+            f"    {remedy(x)}",
+        ]
+    lines += ["", f"{len(findings) - len(failures)} of {len(findings)} trials pass."]
+    trials = [x._asdict() | {"remedy": remedy(x) if x.fault else None} for x in findings]
+    return Outcome("\n".join(lines), {"trials": trials}, ok=not failures)

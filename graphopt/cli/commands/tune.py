@@ -11,13 +11,14 @@ from graphopt.cli.display import table
 from graphopt.errors import GraphoptError, about, printable
 from graphopt.lowering.planner import Planner, planner_for
 from graphopt.rocm import table_files
-from graphopt.rocm.gpus import Gpu, targets
+from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
+from graphopt.rocm.targets import targets
 from graphopt.rocm.toolchain import require_triton
 from graphopt.rocm.workshop import Workshop
 from graphopt.runtime.building import fitting_plans
 from graphopt.runtime.gemms import gemm_model
-from graphopt.runtime.gpu import GpuLauncher, has_gpu
+from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.tuner import search, shapes
 from graphopt.tuner.explaining import explain
 
@@ -90,7 +91,8 @@ def _problem_cells(data: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _gpus_to_tune(arguments: Namespace) -> list[Gpu]:
-    return [GpuLauncher().gpu] if not arguments.arch and has_gpu() else targets(arguments.arch)
+    launcher = None if arguments.arch else measuring_gpu()
+    return [launcher.gpu] if launcher else targets(arguments.arch)
 
 
 def _planner(arguments: Namespace, path: Path) -> Planner:
@@ -121,19 +123,25 @@ def _merge(arguments: Namespace) -> Outcome:
 def _explain(
     arguments: Namespace, gpus: list[Gpu], models: list[Path], listed: list[shapes.Problem]
 ) -> Outcome:
-    cases: list[tuple[Planner, Table, list[int]]] = [
-        (_planner(arguments, path), table_files.load_table(path, arguments.table), arguments.m)
+    cases: list[tuple[Planner, list[Gpu], Table, list[int]]] = [
+        (
+            _planner(arguments, path),
+            gpus,
+            table_files.load_table(path, arguments.table),
+            arguments.m,
+        )
         for path in models
     ]
     for gemm in dict.fromkeys(problem.gemm for problem in listed):
         sizes = arguments.m or sorted({problem.m for problem in listed if problem.gemm == gemm})
         planner = planner_for(gemm_model(gemm), fallback=False)
-        cases.append((planner, table_files.load_table(None, arguments.table), sizes))
+        own = list(dict.fromkeys(problem.gpu for problem in listed if problem.gemm == gemm))
+        cases.append((planner, own, table_files.load_table(None, arguments.table), sizes))
     with Workshop(arguments.jobs) as workshop:
         rows = [
             _problem_data(problem) | {"tiles": tiles, "reason": reason}
-            for planner, tuned, sizes in cases
-            for plan in fitting_plans(planner, gpus, tuned, workshop)
+            for planner, own, tuned, sizes in cases
+            for plan in fitting_plans(planner, own, tuned, workshop)
             for problem, tiles, reason in explain(plan, tuned, sizes)
         ]
     lines = table([_PROBLEM_TITLES, *map(_problem_cells, rows)]).splitlines()

@@ -21,7 +21,6 @@ from graphopt.lowering.tuning.profile import Profile
 
 def embedding_bag(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
     """Lanes lie along a row, and a wave that a row does not fill takes several bags."""
-    w.number_programs()
     programs: Dim = 0
     for part in nest.parts:
         (bag, _, column), size = part.axes, part.operands["element_bytes"]
@@ -71,7 +70,6 @@ def _sum_members(
 
 def bounds_check(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
     """A program adds its faults to the count with one atomic, and only if it has any."""
-    w.number_programs()
     for name in ("faults", *FINDINGS):
         w.line(f"{name} = tl.full([], {-1 if name == 'part' else 0}, tl.int64)")
         w.define(Local(INT64, name), Term(name))

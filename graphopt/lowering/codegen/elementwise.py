@@ -24,7 +24,6 @@ def pointwise(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Di
         programs = w.share_out((x, tile))
         store_all()
         return programs
-    w.number_programs()
     whole_tiles = f"if program < {w.index(x.extent)} // {tiles.columns}"
     for header, inside in ((whole_tiles, True), ("else", False)):
         with w.block(header):

@@ -31,14 +31,9 @@ class IndexWriter(Source, ABC):
     @abstractmethod
     def value(self, scalar: Scalar) -> Term: ...
 
-    def number_programs(self) -> None:
-        """The grid is flat, since only its first dimension may pass 65,535."""
-        self.line(f"program = tl.program_id(0){self._widening}")
-
     def share_out(self, *axes: tuple[Var, Tile]) -> Dim:
         """Give each program one tile of each axis, the last fastest. Returns how many there are."""
         counts = [dims.ceildiv(var.extent, math.prod(tile)) for var, tile in axes]
-        self.number_programs()
         for place, (var, tile) in enumerate(axes):
             which, faster = "program", product(counts[place + 1 :])
             if faster not in (0, 1):

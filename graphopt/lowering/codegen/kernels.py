@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from graphopt.ir.dims import at_most
 from graphopt.ir.polynomial import Dim, product
 from graphopt.lowering import routines
 from graphopt.lowering.access import stride
@@ -18,6 +19,7 @@ from graphopt.lowering.loop_ir import Tensor, loop_vars
 from graphopt.lowering.tuning.candidates import Tiles, is_resident
 from graphopt.lowering.tuning.profile import Profile
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.limits import widest_grid
 
 _KINDS = {
     "attention": products.attention,
@@ -58,13 +60,27 @@ def generate(
     )
     w = Writer(tensors, _swept(nest, tensors).intersection(streams) if once else (), gpu, wide=wide)
     programs = _KINDS[nest.kind](w, nest, profile, tiles)
+    numbering = _program_number(w, programs, tiles)
     pointers = (*w.reads.items(), *w.writes.items())
     parameters = {name: pointer_type(tensors[tensor].dtype) for tensor, name in pointers}
     parameters |= dict.fromkeys(w.sizes.values(), "i64" if wide else "i32")
     # The interpreter types an argument by its value, so the width is stated again.
     widening = [f"{name} = {name}.to(tl.int64)" for name in w.sizes.values() if wide]
-    body = "".join(f"    {line}\n" for line in (*widening, *w.lines))
+    body = "".join(f"    {line}\n" for line in (*widening, *numbering, *w.lines))
     return Generated(body, parameters, programs, tuple(w.reads), tuple(w.writes), tuple(w.sizes))
+
+
+def _program_number(w: Writer, programs: Dim, tiles: Tiles) -> list[str]:
+    """The lines that define `program`. The grid is flat, unless it may be too long for one axis."""
+    if not w.wide:
+        return ["program = tl.program_id(0)"]
+    if at_most(programs, width := widest_grid(tiles.waves)):
+        return ["program = tl.program_id(0).to(tl.int64)"]
+    return [
+        f"program = tl.program_id(1).to(tl.int64) * {width} + tl.program_id(0)",
+        f"if program >= {w.size(programs)}:",
+        "    return",
+    ]
 
 
 def _swept(nest: Group, tensors: Mapping[int, Tensor]) -> set[int]:

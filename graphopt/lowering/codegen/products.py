@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphopt.ir.dims import ceildiv, modulo
 from graphopt.ir.polynomial import Dim, Expr
 from graphopt.lowering import scalars as s
+from graphopt.lowering.codegen.arithmetic import multiply_add
 from graphopt.lowering.codegen.indices import Tile
 from graphopt.lowering.codegen.runs import load_runs_once
 from graphopt.lowering.codegen.source import Term, built
@@ -68,8 +69,9 @@ def dot(w: Writer, nest: Group, profile: Profile[Dim], tiles: Tiles) -> Dim:
         if not loop.block:
             return (rows, columns), f"{name} = tl.dot({operands}, {name}, {option})"
         start = dict.fromkeys(loop.over, Expr.of(step) * depth)
-        scales = " * ".join(str(w.value(rewrite(scale, start))) for scale in loop.args[2:])
-        return (rows, columns), f"{name} += tl.dot({operands}, {option}).to(tl.float32) * {scales}"
+        left, right = (w.value(rewrite(scale, start)) for scale in loop.args[2:])
+        block = f"tl.dot({operands}, {option}).to(tl.float32) * {left}"
+        return (rows, columns), f"{name} = {multiply_add(block, right, name)}"
 
     first, stop = (w.index(bound) for bound in steps_of_part(step.extent, tiles))
     with w.loop(step, 0 if tiles.split == 1 else first, stop):

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 from graphopt.ir.dims import ceildiv, floordiv, maximum
 from graphopt.ir.polynomial import Dim
+from graphopt.lowering.codegen.arithmetic import multiply_add
 from graphopt.lowering.codegen.indices import Tile
 from graphopt.lowering.codegen.products import EXACT
 from graphopt.lowering.codegen.rows import reduce_resident
@@ -83,7 +84,7 @@ def _one_token(w: Writer, part: Part, width: int, depth: int) -> None:
     if "rate" in part.operands:
         rate = w.value(part.operands["rate"])
         w.line(f"update = {rate} * (update - tl.sum(state * {key}, 1)[:, None])")
-    w.line(f"state += update * {key}")
+    w.line(f"state = {multiply_add('update', key, 'state')}")
     w.line(f"output = tl.sum(state * {query}, 1)[:, None]")
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+import onnx_ir as ir
+
 from graphopt.ir.polynomial import Dim, product
+from graphopt.lowering.codegen.arithmetic import float_function, multiply_add
 from graphopt.lowering.codegen.indices import IndexWriter, Tile
 from graphopt.lowering.codegen.source import Term, built
 from graphopt.lowering.codegen.spelling import (
@@ -43,6 +46,7 @@ _INFIX = {
     "mul": "*",
     "ne": "!=",
     "or": "|",
+    "product": "*",
     "rem": "%",
     "shl": "<<",
     "shr": ">>",
@@ -66,11 +70,12 @@ class Writer(IndexWriter):
     def value(self, scalar: Scalar) -> Term:
         return self.find(scalar) or self.define(scalar, self.let("v", self._expression(scalar)))
 
-    def narrowed(self, scalar: Scalar) -> Term:
-        """In the type that memory and matrix instructions take."""
-        if load := _zero_filled(scalar):
+    def narrowed(self, scalar: Scalar, dtype: ir.DataType | None = None) -> Term:
+        """The value as memory and matrix instructions take `dtype`, which is its own by default."""
+        dtype = dtype or scalar.dtype
+        if (load := _zero_filled(scalar)) and load.dtype == dtype:
             return self._load(load)
-        term, stored = self.value(scalar), storage_type(scalar.dtype)
+        term, stored = self.value(scalar), storage_type(dtype)
         return (
             term if stored == register_type(scalar.dtype) else built(f"{term}.to({stored})", term)
         )
@@ -100,7 +105,9 @@ class Writer(IndexWriter):
         pointer = self.writes.setdefault(tensor.id, f"out{len(self.writes)}")
         if product(tensor.shape) == 0:
             return
-        value, mask = self.narrowed(store.value), self.conjunction(self.in_range(*axes))
+        # The tensor's type decides, since the parts of a split sum of halves are kept in float32.
+        value = self.narrowed(store.value, tensor.dtype)
+        mask = self.conjunction(self.in_range(*axes))
         lanes = [term for var in axes if (term := self.find(var))]
         arguments = [self._address(pointer, tensor.offset(store.index), value, *lanes), value]
         options = [f"mask={mask}"] if mask else []
@@ -158,12 +165,13 @@ class Writer(IndexWriter):
         if op == "select":
             parts = [self.value(args[0]), *self._operands(*args[1:])]
             return built(f"tl.where({', '.join(map(str, parts))})", *parts)
-        if op in _INFIX or op == "div":
+        function = float_function(op, dtype)
+        if function is None and (op in _INFIX or op == "div"):
             a, b = self._operands(*args)
             sign = _INFIX.get(op) or ("/" if dtype.is_floating_point() else "//")
             return built(f"{a} {sign} {b}", a, b)
         parts = [self.value(arg) for arg in args]
-        return built(f"tl.{op}({', '.join(map(str, parts))})", *parts)
+        return built(f"{function or f'tl.{op}'}({', '.join(map(str, parts))})", *parts)
 
     def _operands(self, a: Scalar, b: Scalar) -> tuple[Term, Term]:
         """An ordinary constant reads best in place, and takes its type from the other operand."""
@@ -180,11 +188,20 @@ class Writer(IndexWriter):
         short = isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED
         how = "tl.static_range" if short else "range"
         with self.outside(level), self.loop(tap, 0, self.index(tap.extent), how):
-            term = self.value(window.term)
-            self.line(f"{total} = {combined(window.kind, window.dtype, total, term)}")
+            term = self._with_term(window, total)
+            self.line(f"{total} = {term}")
             start = full(term.shape, neutral(window.kind, window.dtype), window.dtype)
             self.line_before_block(f"{total} = {start}")
         return Term(total, level, term.shape)
+
+    def _with_term(self, window: Window, total: str) -> Term:
+        """The window's running `total`, once the term at the current tap has joined it."""
+        match window:
+            case Window(dtype, "sum", _, Apply(_, "product", factors)) if dtype.is_floating_point():
+                a, b = map(self.value, factors)
+                return built(multiply_add(a, b, total), a, b)
+        term = self.value(window.term)
+        return built(combined(window.kind, window.dtype, total, term), term)
 
     def _search(self, search: Window) -> Term:
         """By halving. Every lane takes as many steps, so only `found` differs between them."""

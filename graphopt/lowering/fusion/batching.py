@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from graphopt.lowering.fusion.groups import Group
 from graphopt.lowering.routines import BAG, BOUNDS
+from graphopt.rocm.limits import MOST_ARGUMENTS
 
 _MOST_BAGS = 64
-"""A kernel's arguments must fit 4 KiB."""
+_SIZES_OF_A_BAG = 4
+"""Its counts of rows, of indices and of bags, and its last program."""
 
 
 def batch_bags(groups: list[Group], round_of: Mapping[int, int]) -> list[Group]:
@@ -26,10 +28,17 @@ def batch_bags(groups: list[Group], round_of: Mapping[int, int]) -> list[Group]:
     for (*_, are_bags), same in groupby(sorted(groups, key=turns.__getitem__), turns.get):  # type: ignore[misc]
         waiting = list(same)
         while are_bags and waiting:
-            batched.append(_together(waiting[:_MOST_BAGS]))
-            del waiting[:_MOST_BAGS]
+            count = _bags_in_a_launch(waiting)
+            batched.append(_together(waiting[:count]))
+            del waiting[:count]
         batched += waiting
     return batched
+
+
+def _bags_in_a_launch(bags: list[Group]) -> int:
+    """How many of the first bags have room for their arguments in one kernel."""
+    arguments = (len(bag.reads | bag.writes) + _SIZES_OF_A_BAG for bag in bags[:_MOST_BAGS])
+    return max(sum(total <= MOST_ARGUMENTS for total in accumulate(arguments)), 1)
 
 
 def _together(bags: list[Group]) -> Group:

@@ -13,6 +13,10 @@ from graphopt.lowering.loop_ir import (
     loads_of,
 )
 from graphopt.lowering.routines import Part, Store
+from graphopt.rocm.limits import MOST_ARGUMENTS
+
+MOST_READS = MOST_ARGUMENTS // 4
+"""A kernel reads at most this many tensors, which leaves three arguments for the sizes of each."""
 
 
 @dataclass(frozen=True, eq=False)

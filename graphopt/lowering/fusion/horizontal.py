@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from graphopt.ir.polynomial import Dim
 from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import Group
+from graphopt.lowering.fusion.groups import MOST_READS, Group
 from graphopt.lowering.fusion.profit import REPEATED_WINDOW, has_window, is_long
 from graphopt.lowering.indexing import Index, Var, extents, flatten, indices
 from graphopt.lowering.loop_ir import Scalar, is_product, loads_of, loop_vars, loops_of
@@ -89,6 +89,8 @@ def _merged(early: Group, late: Group) -> Group | str:
 def _why_unprofitable(group: Group) -> str | None:
     if len(group.stores) > _MOST_STORES or len(group.fused) > _MOST_TENSORS:
         return "the kernel would be too large"
+    if len(group.reads) > MOST_READS:
+        return "the kernel would have too many arguments"
     if group.inner and is_long(group.inner) and has_window(*group.scalars):
         filling = (x for x in group.stores if loop_vars(*x.index) & set(group.inner))
         if loops_of(*(store.value for store in filling)):

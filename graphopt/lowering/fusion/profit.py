@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from graphopt.ir.dims import at_most
 from graphopt.ir.polynomial import product
 from graphopt.lowering.access import typical
+from graphopt.lowering.codegen.arithmetic import LIBRARY_FUNCTIONS
 from graphopt.lowering.indexing import Var, extents
 from graphopt.lowering.loop_ir import Apply, Load, Scalar, Tensor, Window, loads_of, walk
 
 CHEAP = 8
 """This many operations on an element take about as long as storing it and reading it back."""
 
-_COSTLY_OPS = frozenset({"cos", "erf", "exp", "log", "sin"})
+_COSTLY_OPS = LIBRARY_FUNCTIONS - {"nearbyint"} | {"softmax_exp"}
 _MOST_READERS = 4
 _LONGEST_RESIDENT = 8192
 REPEATED_WINDOW = "each pass over a long row would run its window again"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from graphopt.ir.polynomial import product
 from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import Group
+from graphopt.lowering.fusion.groups import MOST_READS, Group
 from graphopt.lowering.fusion.profit import REPEATED_WINDOW, Profit, has_window, is_long
 from graphopt.lowering.indexing import Var, extents, flatten, indices
 from graphopt.lowering.loop_ir import (
@@ -43,6 +43,8 @@ class _Root:
     reason: str
     inlined: dict[Scalar, Scalar] = field(default_factory=dict)
     fused: list[Tensor] = field(default_factory=list)
+    reads: set[int] = field(default_factory=set)
+    """The tensors that it loads, as far as it has grown."""
     inner: tuple[Var, ...] = ()
     """The variables that its reductions run over."""
     template: Tensor | None = None
@@ -83,6 +85,7 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
     def note_loads(root: _Root, body: Scalar, by_tile: bool, by_tap: bool) -> None:
         tapped = loads_of(*(part for part in walk(body) if isinstance(part, Window)))
         for load in loads_of(body):
+            root.reads.add(load.tensor)
             sites[load.tensor][_Site(root, load, by_tile, by_tap or load in tapped)] = None
 
     for tensor in reversed(order):
@@ -137,6 +140,9 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
         return "it is updated in place"
     if any(len(site.root.inlined) >= site.root.room for site in readers):
         return "the kernel that reads it is full"
+    sources = {load.tensor for load in loads_of(tensor.body)}
+    if len(sources) > 1 and any(len(site.root.reads | sources) > MOST_READS for site in readers):
+        return "the kernel that reads it would have too many arguments"
     if has_window(tensor.body) and any(site.by_tap or site.by_tile for site in readers):
         return "its window would lie inside another loop"
     if tensor.loop is None:
@@ -210,6 +216,7 @@ def _inline(tensor: Tensor, site: _Site) -> Scalar:
         body = rewrite(body, bindings, where=load.where)
     root.inlined[load] = body
     root.fused.append(tensor)
+    root.reads.discard(tensor.id)
     return body
 
 

@@ -7,7 +7,6 @@ import math
 from graphopt.ir.dims import Shape, floordiv, minimum
 from graphopt.ir.polynomial import Dim
 from graphopt.lowering import scalars as s
-from graphopt.lowering import special
 from graphopt.lowering.context import Context, NoLowering, lowers, padded
 from graphopt.lowering.indexing import Index, Var
 from graphopt.lowering.loop_ir import (
@@ -62,7 +61,7 @@ def attention(
     b, m, h, d, n, n_value, c_query, c_key = (var.index for var in (*axes, *over))
     logit = s.mul(Score(FLOAT, (m, n)), cx.attr("scale") or 1 / math.sqrt(max(depth, 1)))
     if (cap := cx.attr("softcap", 0)) > 0:
-        logit = s.mul(special.tanh(s.div(logit, cap)), cap)
+        logit = s.mul(s.tanh(s.div(logit, cap)), cap)
     if mask is not None:
         logit = _masked(cx, logit, mask, (batches, heads, queries, keys), (b, h, m, n))
     own = m + (past_key.shape[2] if past_key else 0)

@@ -55,12 +55,17 @@ def contract(
     *,
     by_lane: bool = False,
     rows_first: bool = False,
+    unrounded: bool = False,
 ) -> Result:
-    """On matrix instructions where the type has them, unless `by_lane`. Bytes give int32."""
+    """On matrix instructions where the type has them, unless `by_lane`. Bytes give int32.
+
+    With `unrounded`, halves give float32, for a sum that only a later factor brings into range.
+    """
+    dtype = FLOAT if unrounded and left.dtype in HALVES else left.dtype
     quantized = {left.dtype, right.dtype} <= {INT8, UINT8}
     if by_lane or not (quantized or left.dtype in (FLOAT, *HALVES)):
         return lambda b, m, n: window(
-            "sum", summed, lambda k: s.mul(_widened(left, b, m, k), _widened(right, b, n, k))
+            "sum", summed, lambda k: s.product(_widened(left, b, m, k), _widened(right, b, n, k))
         )
     shapes = {"batch": batch, "m": left.free, "n": right.free}
     axes = {name: Var(name, product(shape)) for name, shape in shapes.items()}
@@ -77,9 +82,9 @@ def contract(
         zeros = [x.zero(b, free) if x.zero else _NO_ZERO for x, free in ((left, m), (right, n))]
         body = _quantized_dot(over, operands, zeros)
     elif codes[0] and codes[1] and (scaled := _scaled_dot(over, codes[0], codes[1])):
-        body = s.cast(scaled, left.dtype)
+        body = s.cast(scaled, dtype)
     else:
-        body, stored[0] = Loop(left.dtype, "dot", over, tuple(operands)), left.dtype
+        body, stored[0] = Loop(dtype, "dot", over, tuple(operands)), left.dtype
     order = ("m", "batch", "n") if rows_first else tuple(shapes)
     factors = tuple(dtype.numpy().name.removeprefix("u") for dtype in stored)
     result = cx.define([axes[name] for name in order], body, factors=factors)

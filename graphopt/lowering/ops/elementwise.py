@@ -10,30 +10,31 @@ from graphopt.lowering import float8, special
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, lowers
 from graphopt.lowering.indexing import Index
-from graphopt.lowering.loop_ir import BOOL, DOUBLE, FLOAT8S, Const, Scalar, Tensor
+from graphopt.lowering.loop_ir import BOOL, DOUBLE, FLOAT, FLOAT8S, HALVES, Const, Scalar, Tensor
+from graphopt.lowering.ops.movement import MOST_OPERANDS
 
 _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Abs": s.abs_,
-    "Acos": special.acos,
-    "Acosh": special.acosh,
+    "Acos": s.acos,
+    "Acosh": s.acosh,
     "Add": s.add,
     "And": s.and_,
-    "Asin": special.asin,
-    "Asinh": special.asinh,
-    "Atan": special.atan,
-    "Atanh": special.atanh,
+    "Asin": s.asin,
+    "Asinh": s.asinh,
+    "Atan": s.atan,
+    "Atanh": s.atanh,
     "BitwiseAnd": s.and_,
     "BitwiseNot": lambda x: s.xor(x, -1 if x.dtype.is_signed() else x.dtype.max),
     "BitwiseOr": s.or_,
     "BitwiseXor": s.xor,
     "Ceil": s.ceil,
     "Cos": s.cos,
-    "Cosh": special.cosh,
+    "Cosh": s.cosh,
     "Div": s.div,
     "Equal": s.eq,
     "Erf": s.erf,
     "Exp": s.exp,
-    "Expm1": special.expm1,
+    "Expm1": lambda x: _keeping_zero(x, s.expm1),
     "Floor": s.floor,
     "Greater": lambda a, b: s.lt(b, a),
     "GreaterOrEqual": lambda a, b: s.le(b, a),
@@ -42,11 +43,8 @@ _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Less": s.lt,
     "LessOrEqual": s.le,
     "Log": s.log,
-    "Log1p": special.log1p,
-    "Max": lambda *xs: reduce(s.maximum, xs),
-    "Mean": lambda *xs: s.div(reduce(s.add, xs), len(xs)),
-    "Min": lambda *xs: reduce(s.minimum, xs),
-    "Mish": lambda x: s.mul(x, special.tanh(special.softplus(x))),
+    "Log1p": lambda x: _keeping_zero(x, s.log1p),
+    "Mish": lambda x: s.mul(x, s.tanh(special.softplus(x))),
     "Mul": s.mul,
     "Neg": s.neg,
     "Not": s.not_,
@@ -58,16 +56,21 @@ _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Sigmoid": special.sigmoid,
     "Sign": s.sign,
     "Sin": s.sin,
-    "Sinh": special.sinh,
+    "Sinh": s.sinh,
     "Softplus": special.softplus,
     "Softsign": lambda x: s.div(x, s.add(s.abs_(x), 1)),
     "Sqrt": s.sqrt,
     "Sub": s.sub,
-    "Sum": lambda *xs: reduce(s.add, xs),
-    "Tan": special.tan,
-    "Tanh": special.tanh,
+    "Tan": s.tan,
+    "Tanh": s.tanh,
     "Where": s.select,
     "Xor": s.xor,
+}
+_FOLDED: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "Max": s.maximum,
+    "Mean": s.add,
+    "Min": s.minimum,
+    "Sum": s.add,
 }
 
 
@@ -81,6 +84,26 @@ def plain(cx: Context, *operands: Tensor) -> Tensor:
     if cx.node.op_type == "Erf" and not cx.dtype.is_floating_point():
         raise NoLowering("it has no kernel for integers")
     return _each(cx, _PLAIN[cx.node.op_type], *operands)
+
+
+@lowers(*_FOLDED)
+def fold(cx: Context, *operands: Tensor) -> Tensor:
+    """Many operands go in batches, since one kernel cannot take them all."""
+    combine, left = _FOLDED[cx.node.op_type], list(operands)
+    wide = FLOAT if cx.dtype in HALVES else cx.dtype
+
+    def of_batch(first: Scalar, *others: Scalar) -> Scalar:
+        return reduce(combine, others, s.cast(first, wide))
+
+    def finished(*values: Scalar) -> Scalar:
+        total = reduce(combine, values)
+        total = s.div(total, len(operands)) if cx.node.op_type == "Mean" else total
+        return s.cast(total, cx.dtype)
+
+    while len(left) > MOST_OPERANDS:
+        starts = range(0, len(left), MOST_OPERANDS)
+        left = [_each(cx, of_batch, *left[start : start + MOST_OPERANDS]) for start in starts]
+    return _each(cx, finished, *left)
 
 
 @lowers("Cast", "CastLike")
@@ -226,9 +249,14 @@ def gelu(cx: Context, x: Tensor) -> Tensor:
     return _each(cx, approximate if cx.attr("approximate") == "tanh" else exact, x)
 
 
+def _keeping_zero(x: Scalar, function: Callable[[Scalar], Scalar]) -> Scalar:
+    """AMD's library drops the sign of -0 in these."""
+    return s.select(s.eq(x, 0), x, function(x))
+
+
 def _hard_sigmoid(x: Scalar, slope: float, offset: float) -> Scalar:
     return s.minimum(s.maximum(s.add(s.mul(x, slope), offset), 0), 1)
 
 
 def _exponential_unit(x: Scalar, exponent: Scalar, alpha: float) -> Scalar:
-    return s.select(s.lt(x, 0), s.scaled(special.expm1(exponent), alpha), x)
+    return s.select(s.lt(x, 0), s.scaled(s.expm1(exponent), alpha), x)

@@ -16,7 +16,7 @@ from graphopt.lowering.context import Context, NoLowering, known, lowers, padded
 from graphopt.lowering.indexing import Index, replaced
 from graphopt.lowering.loop_ir import BOOL, Const, Join, Scalar, Tensor, all_hold, position
 
-_MOST_OPERANDS = 32
+MOST_OPERANDS = 32
 _LONGEST_STEP = 1 << 24
 
 
@@ -90,9 +90,9 @@ def concat(cx: Context, *parts: Tensor) -> Tensor:
 
 def concatenate(cx: Context, parts: Sequence[Tensor], axis: int, like: Shape) -> Tensor:
     """`like` gives the sizes of the other axes."""
-    if len(parts) > _MOST_OPERANDS:  # Each element tests every operand, so they go in batches.
-        starts = range(0, len(parts), _MOST_OPERANDS)
-        parts = [concatenate(cx, parts[start:][:_MOST_OPERANDS], axis, like) for start in starts]
+    if len(parts) > MOST_OPERANDS:  # Each element tests every operand, so they go in batches.
+        starts = range(0, len(parts), MOST_OPERANDS)
+        parts = [concatenate(cx, parts[start:][:MOST_OPERANDS], axis, like) for start in starts]
         return concatenate(cx, parts, axis, like)
     edges: list[Dim] = list(accumulate((part.shape[axis] for part in parts), initial=0))
     shape = replaced(like, axis, edges[-1])

@@ -80,12 +80,13 @@ def gemm(cx: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
         a.dtype, cx.shape[:-1], lambda _, m, k: a.load((*m[:-1], *k, m[-1]) if flip_a else m + k)
     )
     right = Factor(b.dtype, cx.shape[-1:], lambda _, n, k: b.load(n + k if flip_b else k + n))
-    result = contract(cx, (), (depth,), left, right)
+    result = contract(cx, (), (depth,), left, right, unrounded=alpha != 1)
     bias = cx.broadcast(c) if c is not None and beta else None
 
     def element(index: Index) -> Scalar:
         value = s.scaled(result((), index[:-1], index[-1:]), alpha)
-        return value if bias is None else s.add(value, s.scaled(bias(index), beta))
+        value = value if bias is None else s.add(value, s.scaled(bias(index), beta))
+        return s.cast(value, cx.dtype)
 
     return cx.pointwise(element)
 
@@ -115,7 +116,8 @@ def einsum(cx: Context, *operands: Tensor) -> Tensor:
             return x
         sums = cx.reduce("sum", lambda i: x.element(dict(zip(x.labels, i))), shape(x.labels), axes)
         labels = [label for label in x.labels if label in kept]
-        return labelled(labels, cx.reshape(sums, shape(labels)).load)
+        sums = cx.reshape(sums, shape(labels))
+        return labelled(labels, lambda index: s.cast(sums.load(index), cx.dtype))
 
     def pair(a: _Labelled, b: _Labelled, kept: list[str]) -> _Labelled:
         a, b = summed_alone(a, kept + b.labels), summed_alone(b, kept + a.labels)

@@ -30,16 +30,13 @@ from graphopt.lowering.ops.products import matmul, per_row
 from graphopt.lowering.ops.reductions import over
 from graphopt.lowering.packing import packed_weight, unpacked, widened_weight
 
-_ROUNDER = 1.5 * 2**23
-"""Adding this to a small float32 rounds away its fraction, to even."""
-
 
 def _quantized(steps: Scalar, zero: Scalar, dtype: ir.DataType) -> Scalar:
     """round(steps) + zero, saturated. The limits are whole, so clamping may come first."""
     steps, zero = s.cast(steps, FLOAT), s.cast(zero, FLOAT)
     least, most = (s.sub(limit, zero) for limit in limits(dtype))
     clamped = s.minimum(s.maximum(steps, least), most)
-    return s.cast(s.add(s.sub(s.add(clamped, _ROUNDER), _ROUNDER), zero), dtype)
+    return s.cast(s.add(s.round_to_even(clamped), zero), dtype)
 
 
 def _parameter(cx: Context, x: Tensor, parameter: Tensor | None) -> Element:
@@ -65,7 +62,7 @@ def quantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
 
     def element(index: Index) -> Scalar:
         a, b = (s.cast(s.cast(read(index), precision), FLOAT) for read in (x.load, scales))
-        steps = s.cast(s.exact_div(a, b), precision)
+        steps = s.cast(s.div(a, b), precision)
         if cx.dtype not in FLOAT8S:
             return _quantized(steps, zeros(index), cx.dtype)
         steps, saturate = s.cast(steps, FLOAT), bool(cx.attr("saturate", 1))
@@ -205,16 +202,16 @@ def dynamic_quantize(cx: Context, x: Tensor) -> list[Tensor]:
     )
     least = s.minimum(least, 0)
     spread = s.sub(s.maximum(most, 0), least)
-    scale = s.select(s.eq(spread, 0), 1, s.exact_div(spread, 255))
-    zero = _quantized(s.exact_div(s.neg(least), scale), Const(FLOAT, 0), byte)
-    y = cx.pointwise(lambda i: _quantized(s.exact_div(x.load(i), scale), zero, byte), x.shape)
+    scale = s.select(s.eq(spread, 0), 1, s.div(spread, 255))
+    zero = _quantized(s.div(s.neg(least), scale), Const(FLOAT, 0), byte)
+    y = cx.pointwise(lambda i: _quantized(s.div(x.load(i), scale), zero, byte), x.shape)
     return [y, cx.define((), scale), cx.define((), zero)]
 
 
 def _requantized(cx: Context, total: Scalar, scales: list[Scalar], *result: Tensor) -> Scalar:
     scale, zero = map(cx.scalar, result)
     a, b, y = (s.cast(value, FLOAT) for value in (*scales, scale))
-    return _quantized(s.mul(s.cast(total, FLOAT), s.exact_div(s.mul(a, b), y)), zero, zero.dtype)
+    return _quantized(s.mul(s.cast(total, FLOAT), s.div(s.mul(a, b), y)), zero, zero.dtype)
 
 
 @lowers("QLinearMatMul")

@@ -64,7 +64,7 @@ def reduction(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
     result = over(cx, kind, lambda index: before(s.cast(x.load(index), wide)), x.shape, axes)
     if x.dtype == BOOL:
         return _collapsed(cx, lambda index: s.lt(0, result(index)), x.shape, axes)
-    return _collapsed(cx, lambda index: s.cast(after(result(index)), x.dtype), x.shape, axes)
+    return _collapsed(cx, lambda index: after(result(index)), x.shape, axes)
 
 
 @lowers("GlobalLpPool")
@@ -83,7 +83,7 @@ def log_sum_exp(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
     def shift(index: Index) -> Scalar:
         return s.select(s.lt(s.abs_(largest(index)), math.inf), largest(index), 0)
 
-    total = over(cx, "sum", lambda i: s.exp(s.sub(x.load(i), shift(i))), x.shape, axes)
+    total = over(cx, "sum", lambda i: s.softmax_exp(s.sub(x.load(i), shift(i))), x.shape, axes)
     return _collapsed(cx, lambda index: s.add(s.log(total(index)), shift(index)), x.shape, axes)
 
 
@@ -95,10 +95,10 @@ def softmax(cx: Context, x: Tensor) -> Tensor:
     def shifted(index: Index) -> Scalar:
         return s.sub(x.load(index), largest(index))
 
-    total = over(cx, "sum", lambda index: s.exp(shifted(index)), x.shape, axes)
+    total = over(cx, "sum", lambda index: s.softmax_exp(shifted(index)), x.shape, axes)
     if cx.node.op_type == "LogSoftmax":
         return cx.pointwise(lambda index: s.sub(shifted(index), s.log(total(index))))
-    return cx.pointwise(lambda index: s.mul(s.exp(shifted(index)), s.div(1, total(index))))
+    return cx.pointwise(lambda index: s.mul(s.softmax_exp(shifted(index)), s.div(1, total(index))))
 
 
 @lowers("ArgMax", "ArgMin")
@@ -140,7 +140,7 @@ def _axes(cx: Context, x: Tensor) -> Sequence[int]:
 
 def _collapsed(cx: Context, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return cx.reshape(cx.pointwise(element, kept))
+    return cx.reshape(cx.pointwise(lambda index: s.cast(element(index), cx.dtype), kept))
 
 
 def _require_float(x: Tensor) -> None:

@@ -122,7 +122,7 @@ def _nearest(cx: Context, axis: _Axis, at: Dim) -> Dim:
         return axis.clamped(rounded)
     # Which side of a tie an output falls on depends on float32's rounding, so that is kept.
     start = s.add(position(at, FLOAT), 0.5 * (axis.coordinates != "asymmetric"))
-    near = s.exact_div(start, s.exact_div(position(up, FLOAT), position(down, FLOAT)))
+    near = s.div(start, s.div(position(up, FLOAT), position(down, FLOAT)))
     near = s.sub(near, 0.5 * axis.coordinates.endswith("half_pixel"))
     if axis.coordinates == "pytorch_half_pixel":
         near = s.select(all_hold([axis.new - 2]), near, 0)
@@ -142,7 +142,8 @@ def _filtered(cx: Context, x: Tensor, axes: dict[int, _Axis], index: Index) -> S
     def term(taps: Index) -> Scalar:
         tap = dict(zip(filters, taps))
         at = [filters[n].place(tap[n]) if n in tap else i for n, i in enumerate(index)]
-        return reduce(s.mul, [*(filters[n].weight(tap[n]) for n in tap), x.load(at)])
+        weights = [filters[n].weight(tap[n]) for n in tap]
+        return s.product(reduce(s.mul, weights), x.load(at)) if weights else x.load(at)
 
     result = window("sum", tuple(each.taps for each in filters.values()), term)
     if cx.attr("antialias", 0) or cx.attr("exclude_outside", 0):

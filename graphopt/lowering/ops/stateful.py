@@ -52,6 +52,8 @@ class _Sequences:
         self.slot = self._row = self.axis.index
         self.length, self._first = total, self._row * 0
         self.keeps: Scalar = Const(BOOL, True)
+        self.has_state: Dim = 0
+        """It is negative for a padding slot, which must not read a state that another writes."""
         self.states = count if past is None or slots is None else past.shape[0]
         if starts is not None:
             cx.require_equal(batch, 1, "the batch of packed sequences and 1")
@@ -61,6 +63,7 @@ class _Sequences:
             slot = s.cast(cx.reshape(slots, (count,)).load((self.axis.index,)), INT64)
             self.keeps = s.and_(s.le(0, slot), s.lt(slot, position(self.states)))
             self.slot = indirect(slot, self.states)
+            self.has_state = indirect(s.cast(self.keeps, INT64), 2) - 1
 
     def place(self, token: Dim) -> Index:
         return self._row, self._first + token
@@ -100,13 +103,14 @@ def causal_conv(
 
     def sample(token: Dim) -> Scalar:
         """Before the first token comes the state."""
-        before = Const(x.dtype, 0) if past is None else padded(past, in_state(history + token), 0)
-        before = s.select(each.keeps, before, 0)
+        before: Scalar = Const(x.dtype, 0)
+        if past is not None:
+            before = padded(past, in_state(history + token), 0, each.has_state)
         return s.select(position(token, BOOL), x.load(at(token), [token]), before)
 
     def term(tap: Index) -> Scalar:
         token = each.token.index + (tap[0] - (taps - 1)) * dilation
-        return s.mul(sample(token), w.load((channel.index, 0, *tap)))
+        return s.product(sample(token), w.load((channel.index, 0, *tap)))
 
     value = window("sum", (taps,), term)
     value = value if biases is None else s.add(value, biases.load((channel.index,)))
@@ -156,7 +160,8 @@ def linear_attention(
     group, own = heads // form.value_heads, form.value_heads
     state_shape, state_type = (each.states, own, depth, width), (past or q).dtype
     in_state = floordiv(head.index, group), key_down.index, column.index
-    initial = past and cx.exactly(past, state_shape).load((each.slot, *in_state))
+    past = past and cx.exactly(past, state_shape)
+    initial = past and past.load((each.slot, *in_state), [each.has_state])
     operands = each.operands | {
         "query": s.mul(read(q, form.query_heads, depth, key.index), _scale(cx, depth)),
         "key": read(k, form.key_heads, depth, key.index),

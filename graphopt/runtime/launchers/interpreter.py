@@ -6,12 +6,11 @@ directly, through API that Triton does not promise to keep.
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from unittest.mock import patch
 
@@ -23,10 +22,11 @@ from triton.runtime import JITFunction, interpreter
 
 from graphopt.lowering.float8 import FNUZ, OCP
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
-from graphopt.rocm.toolchain import Kernel, load_function
-from graphopt.runtime.launcher import Work
+from graphopt.rocm.limits import grid_of
+from graphopt.rocm.toolchain import TRITON_LOCK, Kernel, load_function
+from graphopt.runtime.launchers.base import Launcher, Work
+from graphopt.runtime.launchers.libdevice import LIBDEVICE
 
-_ONE_AT_A_TIME = threading.RLock()  # The interpreter patches Triton's globals while it runs.
 _BFLOAT16 = ir.DataType.BFLOAT16.numpy()
 _HELD_AS_BITS = {"bf16": _BFLOAT16, "fp8e4nv": OCP.numpy(), "fp8e4b8": FNUZ.numpy()}
 # Its checks for overflow report nothing outside debug mode, and double the time.
@@ -34,22 +34,23 @@ _OPTIONS = {"sanitize_overflow": False, "allowed_dot_input_precisions": ("ieee",
 _Builder = interpreter.InterpreterBuilder
 
 
-class Interpreter:
+class Interpreter(Launcher):
     name = "interpreter"
     device = torch.device("cpu")
 
     def __init__(self, gpu: Gpu = DEFAULT_GPU) -> None:
+        super().__init__()
         self.gpu = gpu
 
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
         """Loads may touch only what the kernel reads, so no program sees another's stores."""
-        function = load_function(kernel.name, kernel.source)
+        function = _interpreted(kernel.name, kernel.source)
         first_output = sum(name.startswith("in") for name in kernel.parameters)
         reads, writes = tensors[:first_output], tensors[first_output:]
         builder = interpreter.interpreter_builder
-        with _ONE_AT_A_TIME, np.errstate(all="ignore"), ExitStack() as stack:
+        with TRITON_LOCK, np.errstate(all="ignore"), ExitStack() as stack:
             for change in (
                 warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # Of NaN.
                 patch.object(JITFunction, "__call__", _call_interpreted),
@@ -62,15 +63,23 @@ class Interpreter:
                 _wrapped("create_dot", _dot),
             ):
                 stack.enter_context(change)
-            function.__globals__["range"] = _range
-            stack.callback(function.__globals__.pop, "range")
-            interpreter.InterpretedFunction(function)[(programs,)](*tensors, *sizes)
+            function[grid_of(programs, kernel.num_warps)](*tensors, *sizes)
 
     def capture(self, work: Work) -> Work:
         return work
 
-    def in_turn(self) -> AbstractContextManager[object]:
-        return _ONE_AT_A_TIME
+    def fits(self, kernel: Kernel, gpu: Gpu) -> bool:
+        """It compiles nothing, so the tiling's own estimate stands."""
+        return True
+
+    def can_run(self, gpu: Gpu) -> bool:
+        return True
+
+
+@lru_cache(maxsize=1024)
+def _interpreted(name: str, source: str) -> Any:
+    function = load_function(name, source, libdevice=LIBDEVICE, range=_range)
+    return interpreter.InterpretedFunction(function)
 
 
 def _call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,82 @@
+"""All that the rest of graphopt knows about the device that runs its kernels."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from graphopt.rocm import toolchain
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import CodeObject, Kernel
+
+if TYPE_CHECKING:
+    import torch
+
+Work = Callable[[], None]
+KeptTensors = Callable[[], Iterable["torch.Tensor"]]
+
+
+class Launcher(ABC):
+    """A launcher serves one Program. These defaults suit one that compiles, and runs at once."""
+
+    name: str
+    """What `Program.device` says."""
+    device: torch.device
+    gpu: Gpu
+    """The GPU that kernels are tiled for."""
+    runs_stored_code = False
+    """Whether it has `load`. If not, the source of a bundle's kernels is generated again."""
+    measures_time = False
+    """Whether it has `seconds` and `wait`."""
+
+    def __init__(self) -> None:
+        self._turns = threading.Lock()
+
+    @abstractmethod
+    def launch(
+        self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
+    ) -> None: ...
+
+    @abstractmethod
+    def capture(self, work: Work) -> Work:
+        """Returns a cheaper way to repeat the launches of `work`, which has already run once.
+
+        Nothing runs now. The addresses are recorded, so the tensors must outlive the result.
+        """
+
+    def is_capturing(self) -> bool:
+        """Whether the caller is recording a graph, so that launches are stored and do not run."""
+        return False
+
+    def in_turn(self, kept: KeptTensors = tuple) -> AbstractContextManager[object]:
+        """Runs share an arena, so each waits for the last, on whatever thread or stream it was.
+
+        `kept` gives the tensors that one run leaves to the next.
+        """
+        return self._turns
+
+    def fits(self, kernel: Kernel, gpu: Gpu) -> bool:
+        """Whether the kernel stays within the registers and the LDS.
+
+        A general kernel is seldom needed, so it is not compiled until it is.
+        """
+        return not kernel.promises or toolchain.fits(kernel, gpu)
+
+    def can_run(self, gpu: Gpu) -> bool:
+        """Whether it can execute a plan that was made for `gpu`."""
+        return gpu.arch == self.gpu.arch
+
+    def load(self, kernels: Mapping[str, Kernel], code: Mapping[str, CodeObject]) -> None:
+        """From now on these kernels run from their stored code, and are not compiled."""
+        raise NotImplementedError
+
+    def seconds(self, work: Work) -> float:
+        """Times one launch, without Python's overhead."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Returns when the last run has ended."""
+        raise NotImplementedError

@@ -1,0 +1,78 @@
+"""Chooses the launcher. No other module asks which kind it has."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from graphopt.errors import UnsupportedError
+from graphopt.rocm.toolchain import require_triton
+from graphopt.runtime.launchers.base import Launcher
+
+MakeLauncher = Callable[[], Launcher]
+_DRIVER_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
+_substitutes: list[MakeLauncher] = []
+_log = logging.getLogger("graphopt")
+
+
+@contextmanager
+def using_launcher(make: MakeLauncher) -> Iterator[None]:
+    """Within this, `make` stands in for the GPU, on every thread."""
+    _substitutes.append(make)
+    try:
+        yield
+    finally:
+        _substitutes.remove(make)
+
+
+def substitute() -> MakeLauncher | None:
+    """What stands in for the GPU now. A cache of Programs must have it in its key."""
+    return _substitutes[-1] if _substitutes else None
+
+
+def has_gpu() -> bool:
+    return substitute() is not None or _torch_sees_a_gpu()
+
+
+def choose_launcher() -> Launcher:
+    """The GPU's launcher, or the interpreter if there is no GPU."""
+    require_triton()
+    if make := substitute():
+        return make()
+    if _torch_sees_a_gpu():
+        from graphopt.runtime.launchers.gpu import GpuLauncher
+
+        return GpuLauncher()
+    from graphopt.runtime.launchers.interpreter import Interpreter
+
+    _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
+    return Interpreter()
+
+
+def usable_gpu() -> Launcher | None:
+    """The GPU's launcher, or None. If there is a GPU that cannot be used, a warning says why."""
+    try:
+        return choose_launcher() if has_gpu() else None
+    except UnsupportedError as error:
+        _log.warning("the GPU cannot be used, so models run in ONNX Runtime: %s", error)
+        return None
+
+
+def measuring_gpu() -> Launcher | None:
+    """A launcher that can time kernels, or None."""
+    launcher = usable_gpu()
+    return launcher if launcher and launcher.measures_time else None
+
+
+def _torch_sees_a_gpu() -> bool:
+    # Importing torch takes seconds, so Linux is first asked whether there is any driver.
+    if os.name == "posix" and not any(map(os.path.exists, _DRIVER_FILES)):
+        return False
+    if not all(map(importlib.util.find_spec, ("torch", "triton"))):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
