@@ -72,7 +72,7 @@ def no_gpu(monkeypatch):
     """graphopt behaves as on a machine without one."""
     from graphopt.runtime.launchers import choice
 
-    monkeypatch.setattr(choice, "_substitutes", [])
+    monkeypatch.setattr(choice, "substitute", lambda: None)
     monkeypatch.setattr(choice, "_torch_sees_a_gpu", lambda: False)
 
 

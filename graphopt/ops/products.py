@@ -7,8 +7,8 @@ import torch
 from graphopt.errors import GraphoptError
 from graphopt.ir.polynomial import ceil_div
 from graphopt.ops.programs import require_shape, require_tensors, run, type_name
-from graphopt.rocm.tables import BYTES, FLOATS, Gemm
-from graphopt.runtime.gemms import SCALE_BLOCK, gemm_model
+from graphopt.rocm.tables import BYTES, FLOATS, SCALE_BLOCK, Gemm
+from graphopt.runtime.gemms import gemm_model
 
 
 def blockscale_gemm(

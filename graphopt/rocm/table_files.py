@@ -23,6 +23,7 @@ from graphopt.rocm.tables import (
     FLOATS,
     FORMS,
     PACKED,
+    SCALE_BLOCK,
     Gemm,
     Row,
     Table,
@@ -205,6 +206,8 @@ def _row(cells: dict[str, str], file: str, line: int) -> Row:
     if not is_tuned:
         time = None if re.fullmatch(_NO_TIME, cells.get("us", "").lower()) else _time(cells)
         gemm, any_float8 = _foreign_gemm(n, k, cells, file, gfx or _LEGACY_ARCHS.get(units, ""))
+        if gemm.form == "blockscale" and k <= SCALE_BLOCK:  # One block has one scale a row.
+            gemm = gemm._replace(form="plain")
         return Row(gfx, units, m, gemm, None, time, time is not None, origin, (), any_float8)
     time, gemm = _time(cells), _gemm(n, k, cells)
     measured = _choice(cells, "source", ("measured", "modelled", "modeled")) == "measured"

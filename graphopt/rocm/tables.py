@@ -14,6 +14,8 @@ FLOATS = ("float32", "float16", "bfloat16")
 BYTES = ("int8", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 PACKED = ("int4", "int2")
 FORMS = ("plain", "blockscale", "paired")
+SCALE_BLOCK = 128
+"""In a listed product of the form "blockscale", this many elements along K share a scale."""
 _PADDING = ((256, 16), (1024, 32), (4096, 64))
 _WIDEST_PADDING = 128
 _SATURATING_M, _SATURATING_N = 8192, 4096

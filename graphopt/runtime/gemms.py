@@ -8,10 +8,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphopt.ir.polynomial import ceil_div
-from graphopt.rocm.tables import FLOATS, Gemm
+from graphopt.rocm.tables import FLOATS, SCALE_BLOCK, Gemm
 from graphopt.runtime.graphs import TYPES, graph, port
-
-SCALE_BLOCK = 128
 
 
 def weight_bits(gemm: Gemm) -> int | None:

@@ -145,15 +145,16 @@ def test_a_list_of_shapes_is_tuned_into_the_base_table_beside_its_times(tmp_path
     assert len(read_rows(tmp_path / "base.csv")) == 2
 
 
-def test_an_untuned_list_gets_each_targets_own_float8(tmp_path, command):
-    (path := tmp_path / "a8w8_blockscale_untuned_gemm.csv").write_text("M,N,K\n16, 32, 128\n")
+@pytest.mark.parametrize(("k", "form"), [(256, "blockscale"), (128, "plain")])
+def test_an_untuned_list_gets_each_targets_own_float8(k, form, tmp_path, command):
+    (path := tmp_path / "a8w8_blockscale_untuned_gemm.csv").write_text(f"M,N,K\n16, 32, {k}\n")
     flags = "--arch", "gfx942,gfx950"
     for how in (("--candidates", "1"), ("--explain",)):
         assert [
             (x["gfx"], x["dtype_b"], x["form"]) for x in command("tune", path, *flags, *how)["rows"]
         ] == [
-            ("gfx942", "float8_e4m3fnuz", "blockscale"),
-            ("gfx950", "float8_e4m3fn", "blockscale"),
+            ("gfx942", "float8_e4m3fnuz", form),
+            ("gfx950", "float8_e4m3fn", form),
         ]
 
 
