@@ -3,7 +3,7 @@
     python benchmarks/gpu.py [NAME ...] [--short] [--output gpu.jsonl]
 
 It needs no network: the weights are random. Inputs are on the device, and each run is waited for.
-Each result is printed and appended to the output as it comes, so a run that is cut short keeps them.
+Each result is printed and appended to the output as it comes, so a run cut short keeps them.
 """
 
 from __future__ import annotations
