@@ -139,3 +139,10 @@ def test_a_gemm_of_halves_is_scaled_before_it_is_stored():
     )
     feed = {"a": np.full((4, 64), 64, np.float16), "b": np.full((64, 8), 64, np.float16)}
     assert_gives(model, feed, [np.full((4, 1), 256, np.float16)], exact=True)
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8", "int16", "uint16", "uint32"])
+def test_a_float_that_is_out_of_an_integers_range_wraps_around(kind):
+    x = np.float32([-70000.5, -300, -1.3, -0.5, 0.9, 200, 300.7, 70000])
+    model = parse("(float[8] x) => (y) { y = CastLike(x, like) }", like=np.zeros(1, kind))
+    assert_gives(model, {"x": x}, [x.astype(np.int64).astype(kind)])

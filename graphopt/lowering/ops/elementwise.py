@@ -6,11 +6,24 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import onnx_ir as ir
+
 from graphopt.lowering import float8, special
 from graphopt.lowering import scalars as s
 from graphopt.lowering.context import Context, NoLowering, lowers
 from graphopt.lowering.indexing import Index
-from graphopt.lowering.loop_ir import BOOL, DOUBLE, FLOAT, FLOAT8S, HALVES, Const, Scalar, Tensor
+from graphopt.lowering.loop_ir import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOAT8S,
+    HALVES,
+    INT32,
+    INT64,
+    Const,
+    Scalar,
+    Tensor,
+)
 from graphopt.lowering.ops.movement import MOST_OPERANDS
 
 _PLAIN: dict[str, Callable[..., Scalar]] = {
@@ -106,6 +119,9 @@ def fold(cx: Context, *operands: Tensor) -> Tensor:
     return _each(cx, finished, *left)
 
 
+_WORDS = (INT32, INT64, ir.DataType.UINT64)
+
+
 @lowers("Cast", "CastLike")
 def cast(cx: Context, x: Tensor, *_: Tensor) -> Tensor:
     if cx.dtype in FLOAT8S and x.dtype == DOUBLE:
@@ -116,7 +132,11 @@ def cast(cx: Context, x: Tensor, *_: Tensor) -> Tensor:
             saturate = bool(cx.attr("saturate", 1))
             wide = float8.decoded(value)
             return float8.encoded(wide, cx.dtype, saturate=saturate, opset=cx.facts.opset)
-        return s.cast(float8.decoded(value) if x.dtype in FLOAT8S else value, cx.dtype)
+        value = float8.decoded(value) if x.dtype in FLOAT8S else value
+        if x.dtype.is_floating_point() and cx.dtype.is_integer() and cx.dtype not in _WORDS:
+            # Out of range, ONNX Runtime wraps around, where a GPU's own conversion would saturate.
+            value = s.cast(value, INT32 if cx.dtype.bitwidth < 32 else INT64)
+        return s.cast(value, cx.dtype)
 
     return _each(cx, converted, x)
 
