@@ -21,9 +21,10 @@ from networks import NETWORKS, fetch
 
 import graphopt
 from graphopt.ir.nodes import attr, attribute_of, describe
-from graphopt.lowering import special
-from graphopt.lowering.codegen import rows, writer
-from graphopt.lowering.ops import LOWERINGS, sweeps
+from graphopt.lowering.emit import writer
+from graphopt.lowering.frontend.ops import LOWERINGS, sweeps
+from graphopt.lowering.loop_ir import special
+from graphopt.lowering.templates import reduction
 from graphopt.passes.rules import RULES
 
 Change = Callable[[ir.Node], object]
@@ -194,7 +195,7 @@ IN_OUR_PIPELINE: list[tuple[str, str | None, str, str, Callable[[], Any]]] = [
         "triton",
         "masked lanes join a sum",
         "LayerNormalization",
-        lambda: patch.object(rows, "neutral", lambda *_: 1),
+        lambda: patch.object(reduction, "neutral", lambda *_: 1),
     ),
     (
         "minilm",

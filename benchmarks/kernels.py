@@ -13,8 +13,9 @@ import numpy as np
 from networks import NETWORKS, fetch
 
 import graphopt
+from graphopt.compiler import planner_for
 from graphopt.ir.ort import open_session, run_session
-from graphopt.lowering.planner import Planner, planner_for
+from graphopt.lowering.schedule.planner import Planner
 from graphopt.rocm.gpus import DEFAULT_GPU, gpu_named
 from graphopt.rocm.toolchain import fits
 from graphopt.timing import launches_for

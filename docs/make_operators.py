@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 
-from graphopt.lowering.ops import LOWERINGS
+from graphopt.lowering.frontend.ops import LOWERINGS
 from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
 from graphopt.parsers.tensorflow.registry import CONVERTERS
 

@@ -12,22 +12,22 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.accuracy.compare import Tolerance
-from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.results import CheckResult
-from graphopt.accuracy.verified import Job, load_with, optimize_verified
+from graphopt.accuracy.verified import OptimizeRequest, load_with, optimize_verified
+from graphopt.bundle.reading import Bundle, is_bundle
+from graphopt.compiler import Settings, make_program
 from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
-from graphopt.ir import saving
-from graphopt.ir.serialize import outline_of, to_proto
+from graphopt.ir.io import saving
+from graphopt.ir.io.serialize import outline_of, to_proto
 from graphopt.notation import as_list
 from graphopt.parsers.source import Exported, ModelLike, Source, is_exported
-from graphopt.passes.interface import Interface
-from graphopt.passes.options import Options, Pass
-from graphopt.passes.rule import Rule
+from graphopt.passes.engine.options import Options, UserPass
+from graphopt.passes.engine.rule import Rule
+from graphopt.passes.transforms.interface import Interface
+from graphopt.program import Program
 from graphopt.rocm.table_files import load_table
-from graphopt.runtime.bundle import Bundle, is_bundle
-from graphopt.runtime.compiling import Settings, make_program
-from graphopt.runtime.program import Program
 
 __all__ = ["CheckResult", "OptimizePass", "Program", "check", "compile", "load", "optimize", "save"]
 Backend = Literal["auto", "triton", "onnxruntime"]
@@ -74,7 +74,7 @@ class _Settings(TypedDict, total=False):
     freeze: bool
     skip: Iterable[str]
     rules: Iterable[Rule]
-    passes: Iterable[Pass]
+    passes: Iterable[UserPass]
 
 
 @overload
@@ -105,7 +105,7 @@ def optimize(
     freeze: bool = False,
     skip: Iterable[str] = (),
     rules: Iterable[Rule] = (),
-    passes: Iterable[Pass] = (),
+    passes: Iterable[UserPass] = (),
 ) -> ir.Model | onnx.ModelProto | Exported:
     """A simpler model with the same results, of the argument's kind. That is left as it is.
 
@@ -120,7 +120,9 @@ def optimize(
     )
     ends = as_list(inputs), as_list(outputs)
     interface = Interface(input_shapes or {}, dims or {}, *ends, freeze=freeze)
-    result = optimize_verified(Job(Source(model), options, interface, check, Wishes(feed or {})))
+    result = optimize_verified(
+        OptimizeRequest(Source(model), options, interface, check, InputSpec(feed or {}))
+    )
     result.warn_if_unchecked()
     if is_exported(model):
         make: Any = type(model)
@@ -162,7 +164,7 @@ def compile(
     settings = Settings(backend, fallback, partial(load_table, source.path, paths), bounds, states)
     with about(source.path):
         if source.path is not None and is_bundle(source.path):
-            from graphopt.runtime.loading import open_program
+            from graphopt.bundle.loading import open_program
 
             return open_program(Bundle(source.path), settings)
         return make_program(source.load(), settings)
@@ -190,9 +192,9 @@ def check(
     `b` is a model, a bundle, or stored outputs for `a`. Without it, `a` is compared with its
     optimized self, or with itself on `backend`. The settings are the flags of `graphopt check`.
     """
-    from graphopt.accuracy.checking import Request, run_check
+    from graphopt.accuracy.checking import CheckRequest, run_check
 
-    wishes = Wishes(feed or {}, input_shapes or {}, dims or {}, ranges or {}, abs(seed))
+    input_spec = InputSpec(feed or {}, input_shapes or {}, dims or {}, ranges or {}, abs(seed))
     sides = Source(a), None if b is None else Source(b), backend, reference, ort_opt_level
     target = None if reduce is None else Path(reduce)
-    return run_check(Request(*sides, wishes, Tolerance(rtol, atol), float64, target))
+    return run_check(CheckRequest(*sides, input_spec, Tolerance(rtol, atol), float64, target))

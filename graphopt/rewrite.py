@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphopt.passes import rule as _rules
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Exactness, Outcome, Rule
+from graphopt.passes.engine import rule as _rules
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Rule
 
 __all__ = ["Builder", "Decline", "Exactness", "Rule", "rule"]
 

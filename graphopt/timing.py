@@ -10,16 +10,15 @@ from typing import Any
 
 from graphopt import progress
 from graphopt.accuracy.compare import USUAL
-from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.reference import Reference
+from graphopt.compiler import Settings, make_program, plan_for, planner_for
 from graphopt.errors import UnsupportedError
-from graphopt.lowering.plan import Launch, Plan, Task
-from graphopt.lowering.planner import planner_for
-from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
+from graphopt.lowering.schedule.workload import Workload, estimate
 from graphopt.parsers.source import Source
+from graphopt.plan.steps import KernelStep, Launch, Plan
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
 from graphopt.rocm.table_files import load_table
-from graphopt.runtime.compiling import Settings, make_program, plan_for
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.launchers.base import Launcher, Work
@@ -59,15 +58,12 @@ class Timings:
     notes: list[str] = field(default_factory=list)
 
     def count(self, launch: Launch, sizes: Sizes, gpu: Gpu, seconds: float | None = None) -> None:
-        assert launch.profile is not None
-        profile = launch.profile.at(sizes)
+        problem, modelled, least = estimate(launch, sizes, gpu)
         figures = self.kernels.setdefault(launch.kernel.name, KernelFigures())
         figures.launches += 1
-        figures.seconds += (
-            launch_seconds(profile, launch.tiles, gpu) if seconds is None else seconds
-        )
-        figures.bytes += profile.traffic
-        figures.roofline_seconds += least_seconds(profile, gpu)
+        figures.seconds += modelled if seconds is None else seconds
+        figures.bytes += problem.traffic
+        figures.roofline_seconds += least
 
 
 def bench(
@@ -76,7 +72,7 @@ def bench(
     """With `gpu`, the kernels are modelled for it, even where another is present."""
     if feed is None:
         reference = Reference(source.load, model := source.load(), USUAL)
-        feed = reference.start(model, source.binary_file, Wishes()).cases()[0].feed
+        feed = reference.start(model, source.binary_file, InputSpec()).cases()[0].feed
     feed = signature_of(source.load()).numpy_feed(feed)
     shapes = {name: list(getattr(value, "shape", ())) for name, value in feed.items()}
     launcher = measuring_gpu() if gpu is None else None
@@ -99,7 +95,7 @@ def bench(
         )
         for launch, sizes in launches_for(plan, feed):
             timings.count(launch, sizes, plan.gpu)
-        if not all(isinstance(step, Task) for step in plan.steps):
+        if not all(isinstance(step, KernelStep) for step in plan.steps):
             timings.notes.append(
                 "fallbacks, If, Loop and sizes that depend on data are not modelled"
             )
@@ -123,10 +119,10 @@ def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, 
     given = {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()}
     given |= {n: given[n].transpose(x.layout) for n, x in inputs.items() if x.layout}
     sizes.learn(inputs, given)
-    for task in (step for step in plan.steps if isinstance(step, Task)):
-        whole = task.general.profile
-        if whole and sizes.knows(whole.traffic, *whole.extents, *task.small):
-            yield from ((x, sizes) for x in task.pick(sizes) if sizes(x.programs))
+    for step in (step for step in plan.steps if isinstance(step, KernelStep)):
+        whole = Workload.of_launch(step.general).problem
+        if sizes.knows(whole.traffic, *whole.sizes, *step.small):
+            yield from ((x, sizes) for x in step.pick(sizes) if sizes(x.programs))
 
 
 def _measure(

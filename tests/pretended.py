@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import msgpack
 import torch
 
-from graphopt.lowering import tasks
+from graphopt.lowering.schedule import variants
 from graphopt.rocm import driver
 from graphopt.rocm.limits import grid_of
 from graphopt.runtime.launchers import choice, gpu, hip_graphs
@@ -106,7 +106,7 @@ class PretendedGpu:
         begin, launch, name = (
             gpu.GpuLauncher.__init__,
             gpu.GpuLauncher.launch,
-            tasks.KernelTable.get,
+            variants.KernelTable.get,
         )
 
         def on_the_cpu(launcher):
@@ -126,7 +126,7 @@ class PretendedGpu:
 
         monkeypatch.setattr(gpu.GpuLauncher, "__init__", on_the_cpu)
         monkeypatch.setattr(gpu.GpuLauncher, "launch", checked)
-        monkeypatch.setattr(tasks.KernelTable, "get", remembered)
+        monkeypatch.setattr(variants.KernelTable, "get", remembered)
 
     def properties(self, _):
         return SimpleNamespace(gcnArchName=f"{self.arch}:xnack-", multi_processor_count=self.units)

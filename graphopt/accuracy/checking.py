@@ -12,36 +12,40 @@ from typing import Any
 import onnx_ir as ir
 
 from graphopt import progress
-from graphopt.accuracy import precision, reducing
-from graphopt.accuracy.backends import Backend, Feed, Runner, backend_named, onnx_runtime
+from graphopt.accuracy import precision
+from graphopt.accuracy.backends.runners import Backend, Runner, backend_named, onnx_runtime
+from graphopt.accuracy.backends.tensorflow import tensorflow_backend
+from graphopt.accuracy.blame import reducing
+from graphopt.accuracy.blame.kernels import guilty_kernel
+from graphopt.accuracy.blame.nodes import Values, all_values, guilty_node
+from graphopt.accuracy.blame.rewrites import accused_rewrite, guilty_rewrite
 from graphopt.accuracy.compare import Tolerance, compare, distance
-from graphopt.accuracy.inputs import Wishes
-from graphopt.accuracy.nodes import Values, all_values, guilty_node
-from graphopt.accuracy.pipeline import accused_rewrite, guilty_kernel, guilty_rewrite
-from graphopt.accuracy.reference import PLAIN, Case, Reference
+from graphopt.accuracy.inputs.cases import Case, Feed
+from graphopt.accuracy.inputs.generated import InputSpec
+from graphopt.accuracy.inputs.stored import holds_results, stored_cases
+from graphopt.accuracy.reference import PLAIN, Reference
 from graphopt.accuracy.results import CheckResult, Culprit, OutputError
-from graphopt.accuracy.stored import holds_results, stored_cases
-from graphopt.accuracy.tensorflow import tensorflow_backend
+from graphopt.bundle.reading import Bundle, is_bundle
+from graphopt.compiler import Settings
+from graphopt.composites.common.targets import TargetName
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, printable
-from graphopt.ir.extras import copy_model
+from graphopt.ir.io.extras import copy_model
 from graphopt.parsers.source import Source
-from graphopt.passes.options import Options, Target
+from graphopt.passes.engine.options import Options
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.runtime.bundle import Bundle, is_bundle
-from graphopt.runtime.compiling import Settings
 
 _TIMES_THE_REFERENCES_ERROR = 4
 _log = logging.getLogger("graphopt")
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     a: Source
     b: Source | None
     backend: str | None
     reference: str
     level: str
-    wishes: Wishes
+    input_spec: InputSpec
     tolerance: Tolerance
     float64: bool
     reduce: Path | None
@@ -60,12 +64,12 @@ class _Candidate:
     def runner(self, model: ir.Model) -> Runner:
         if self.bundle is None or self.backend.settings is None:
             return self.backend.open(model, self.file)
-        from graphopt.runtime.loading import open_program
+        from graphopt.bundle.loading import open_program
 
         return open_program(self.bundle, self.backend.settings).run
 
 
-def run_check(request: Request) -> CheckResult:
+def run_check(request: CheckRequest) -> CheckResult:
     a, b = request.a, request.b
     for path in reducing.paths_for(request.reduce) if request.reduce else ():
         if path.exists() and any(
@@ -83,7 +87,7 @@ def run_check(request: Request) -> CheckResult:
     coarse = precision.is_coarse(other)
     reference = Reference(load, original, replace(request.tolerance, coarse=coarse))
     if b is not None and b.path is not None and is_stored:
-        reference.keep(stored_cases(b.path, original, request.wishes.feed))
+        reference.keep(stored_cases(b.path, original, request.input_spec.feed))
     else:
         with about(a.path):
             file = None if load != a.load else a.binary_file
@@ -91,7 +95,7 @@ def run_check(request: Request) -> CheckResult:
                 "cpu" if request.reference == "onnxruntime" else request.reference, request.level, a
             )
             progress.report("running the reference")
-            reference.start(original, file, request.wishes, backend).cases()
+            reference.start(original, file, request.input_spec, backend).cases()
     progress.report("checking")
     with about((b or a).path):
         draws_alike = candidate.backend.draws_alike and candidate.bundle is None
@@ -107,7 +111,7 @@ def _backend(name: str, level: str, source: Source) -> Backend:
     return tensorflow_backend(source) if name == "tensorflow" else backend_named(name, level)
 
 
-def _candidate(request: Request, source: Source, is_stored: bool) -> _Candidate:
+def _candidate(request: CheckRequest, source: Source, is_stored: bool) -> _Candidate:
     is_other, name = source is not request.a, request.backend
     with about(source.path):
         bundle = Bundle(source.path) if source.path and is_bundle(source.path) else None
@@ -118,7 +122,7 @@ def _candidate(request: Request, source: Source, is_stored: bool) -> _Candidate:
             return _Candidate(load, None, Backend("the optimizer", _optimized), Options(), False)
         backend = _backend(name or "triton", "disable", source)
     settings = backend.settings
-    target: Target = "triton" if settings and settings.uses_kernels else "onnxruntime"
+    target: TargetName = "triton" if settings and settings.uses_kernels else "onnxruntime"
     options = Options(target) if settings else None
     return _Candidate(load, file, backend, options, is_other, bundle)
 
@@ -208,7 +212,7 @@ def _explained(
         with suppress(GraphoptError):
             first = piece.models[0]
             own = Reference(lambda: first, first, reference.tolerance)
-            own.start(first, None, Wishes(feed=piece.feed), backend)
+            own.start(first, None, InputSpec(feed=piece.feed), backend)
             found = own.check_model(piece.models[-1], None, candidate.backend)
             return not found.ok and bool(found.runs) == bool(result.runs)
         return False

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphopt.accuracy.results import OutputError, worst
 from graphopt.errors import GraphoptError, quote, suggestion
-from graphopt.ir.weights import Array
+from graphopt.ir.io.weights import Array
 
 Limit = float | Mapping[str, float] | None
 """One number, or one for each of some types by their NumPy names."""

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.extras import copy_model
-from graphopt.ir.facts import FLOATS
+from graphopt.ir.dtypes import FLOATS
+from graphopt.ir.io.extras import copy_model
+from graphopt.ir.io.weights import SparseTensor, Tensor, derive, dims_of
 from graphopt.ir.nodes import all_graphs, all_nodes, attr, defined_values, op_of
-from graphopt.ir.weights import SparseTensor, Tensor, derive, dims_of
 
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 _HALVES = FLOATS - {_FLOAT, _DOUBLE}

@@ -9,15 +9,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphopt.accuracy import precision
-from graphopt.accuracy.backends import Backend, Feed, Runner, onnx_runtime
+from graphopt.accuracy.backends.runners import Backend, Runner, onnx_runtime
 from graphopt.accuracy.compare import Tolerance, compare, distance, why_vacuous
-from graphopt.accuracy.inputs import InputPlan, Wishes
+from graphopt.accuracy.inputs.cases import Case
+from graphopt.accuracy.inputs.generated import InputPlan, InputSpec
 from graphopt.accuracy.results import CheckResult, OutputError, worst
 from graphopt.errors import GraphoptError, UnsupportedError, cause
 from graphopt.ir.nodes import all_nodes, is_random, reads, subgraphs, walk
@@ -25,15 +26,6 @@ from graphopt.ir.nodes import all_nodes, is_random, reads, subgraphs, walk
 PLAIN = onnx_runtime()
 _SURELY_ROUNDING = 2e-5
 _TIMES_THE_NOISE = 10
-
-
-class Case(NamedTuple):
-    feed: Feed
-    wanted: Mapping[str, Any]
-
-    @property
-    def size(self) -> int:
-        return sum(getattr(value, "size", 1) for value in self.feed.values())
 
 
 class Reference:
@@ -58,12 +50,12 @@ class Reference:
         return self
 
     def start(
-        self, model: ir.Model, file: Path | None, wishes: Wishes, backend: Backend = PLAIN
+        self, model: ir.Model, file: Path | None, input_spec: InputSpec, backend: Backend = PLAIN
     ) -> Reference:
         """Runs `model` on another thread. From now on it may be changed."""
         self.backend = backend
         try:
-            plan, runners = InputPlan(model, wishes), [backend.open(model, file)]
+            plan, runners = InputPlan(model, input_spec), [backend.open(model, file)]
         except UnsupportedError as error:
             self._cases.set_exception(error)
             return self

@@ -3,48 +3,51 @@
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from graphopt import progress
+from graphopt.accuracy.backends.runners import first_unimplemented
+from graphopt.accuracy.blame.rewrites import guilty_rewrite
 from graphopt.accuracy.compare import USUAL, Tolerance
-from graphopt.accuracy.inputs import Wishes
-from graphopt.accuracy.pipeline import guilty_rewrite
+from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.reference import Reference
 from graphopt.accuracy.results import CheckResult
+from graphopt.dump import Dump
 from graphopt.errors import MismatchError, UnsupportedError, about
 from graphopt.files import PathLike
+from graphopt.inference import analyze
 from graphopt.ir.census import Census, census_of
+from graphopt.ir.io.saving import TEXT_FORMATS, staged
 from graphopt.ir.nodes import opset_of
-from graphopt.ir.saving import TEXT_FORMATS, staged
 from graphopt.parsers.source import Source
 from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.passes.catalog import catalog
-from graphopt.passes.interface import Interface
-from graphopt.passes.options import Options
+from graphopt.passes.engine.options import Options
+from graphopt.passes.engine.rule import Exactness
+from graphopt.passes.engine.trace import Rewrite, Trace
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.passes.rule import Exactness
-from graphopt.passes.trace import Step, Trace
+from graphopt.passes.transforms.interface import Interface
 
 _MOST_FAULTS = 8
 _log = logging.getLogger("graphopt")
 
 
 @dataclass(frozen=True)
-class Job:
+class OptimizeRequest:
     source: Source
     options: Options = field(default_factory=Options)
     interface: Interface = field(default_factory=Interface)
     check: bool = True
-    wishes: Wishes = field(default_factory=Wishes)
+    input_spec: InputSpec = field(default_factory=InputSpec)
     tolerance: Tolerance = USUAL
     output: PathLike | None = None
     inline_limit: int | None = None
     """More bytes of weights than this go to a file of their own."""
-    sketches: bool = False
+    diffs: bool = False
+    dump: Path | None = None
 
     def load(self) -> ir.Model:
         return load_with(self.source, self.interface)
@@ -58,7 +61,7 @@ class Optimized:
     check: CheckResult | None = None
     unchecked: str = ""
     """Why there is no check, if one was asked for."""
-    left_out: list[Step] = field(default_factory=list)
+    left_out: list[Rewrite] = field(default_factory=list)
 
     def warn_if_unchecked(self) -> None:
         if self.unchecked:
@@ -74,29 +77,36 @@ def load_with(source: Source, interface: Interface) -> ir.Model:
         return replace(interface, inputs=(), outputs=(), input_shapes={}).apply(model)
 
 
-def optimize_verified(job: Job) -> Optimized:
+def optimize_verified(request: OptimizeRequest) -> Optimized:
     """The result is saved only once that very file has passed the check."""
     progress.report("reading")
-    with about(job.source.path):
-        if job.output is not None:
-            job.source.require_apart(job.output)
-        model, reference = job.load(), None
-        if job.check:
-            file = None if job.interface else job.source.binary_file
-            reference = Reference(job.load, model, replace(job.tolerance, coarse=job.options.fp16))
-            reference.start(model, file, job.wishes)
-        return _optimize_until_right(job, model, reference)
+    with about(request.source.path):
+        if request.output is not None:
+            request.source.require_apart(request.output)
+        model, reference = request.load(), None
+        if request.check:
+            file = None if request.interface else request.source.binary_file
+            reference = Reference(
+                request.load, model, replace(request.tolerance, coarse=request.options.fp16)
+            )
+            reference.start(model, file, request.input_spec)
+        return _optimize_until_right(request, model, reference)
 
 
-def _optimize_until_right(job: Job, model: ir.Model, reference: Reference | None) -> Optimized:
-    load, options = job.load, job.options
+def _optimize_until_right(
+    request: OptimizeRequest, model: ir.Model, reference: Reference | None
+) -> Optimized:
+    load, options = request.load, request.options
     before, original_opset = census_of(model), opset_of(model)
-    left_out: list[Step] = []
+    left_out: list[Rewrite] = []
     try:
         while True:
-            trace = optimize_in_place(model, options, Trace(sketches={} if job.sketches else None))
+            dump = Dump(request.dump) if request.dump else None
+            trace = optimize_in_place(
+                model, options, Trace(diffs={} if request.diffs else None, dump=dump)
+            )
             result = Optimized(model, before, trace, left_out=left_out)
-            if _deliver(job, result, reference):
+            if _deliver(request, result, reference):
                 return result
             assert reference is not None
             if lower := _opset_that_loads(options, result, original_opset):
@@ -138,10 +148,10 @@ def _rounding_rules(options: Options) -> set[str]:
     return found - options.skip - {"fold_constants", "addn_to_reduce_sum"}
 
 
-def _deliver(job: Job, result: Optimized, reference: Reference | None) -> bool:
-    if job.output is None:
+def _deliver(request: OptimizeRequest, result: Optimized, reference: Reference | None) -> bool:
+    if request.output is None:
         return _passes(result, reference, None)
-    with staged(result.model, job.output, job.inline_limit) as files:
+    with staged(result.model, request.output, request.inline_limit) as files:
         binary = files.path.suffix not in TEXT_FORMATS
         if passed := _passes(result, reference, files.path if binary else None):
             files.commit()
@@ -163,13 +173,15 @@ def _passes(result: Optimized, reference: Reference | None, file: Path | None) -
 
 def _opset_that_loads(options: Options, result: Optimized, original: int) -> int | None:
     """ONNX Runtime lacks the newer versions of some operators, such as the random ones."""
-    missing = re.search(r"implementation for (\w+)\((\d+)\)", str(result.check))
-    if missing is None or not original < int(missing[2]) <= (options.opset or 0):
+    has_run = result.check is not None and result.check.runs
+    if options.opset is None or has_run:
         return None
-    lower = int(missing[2]) - 1
+    if (missing := first_unimplemented(result.model, analyze(result.model), original)) is None:
+        return None
+    lower = missing.since_version - 1
     _log.warning(
         "ONNX Runtime cannot run %s in opset %d, so the result has opset %d; "
         "turn the check off to get opset %d all the same",
-        missing[1], options.opset, lower, options.opset,
+        missing.name, options.opset, lower, options.opset,
     )  # fmt: skip
     return lower

@@ -16,11 +16,11 @@ from graphopt.accuracy.verified import load_with
 from graphopt.errors import GraphoptError, printable
 from graphopt.files import atomic_write
 from graphopt.parsers.source import Source
-from graphopt.passes.interface import Interface
+from graphopt.passes.transforms.interface import Interface
 from graphopt.runtime.feeds import read_feed
 
 
-class Outcome(NamedTuple):
+class Reply(NamedTuple):
     text: str
     data: dict[str, Any]
     ok: bool = True

@@ -105,6 +105,7 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
     checking("--feed", type=Path, metavar="IN.npz", help="check on these inputs, not made-up ones")
     checking("--no-check", action="store_true", help="do not compare the result with the original")
     add("--trace", action="store_true", help="log each rule that fires or declines, and why")
+    add("--dump", type=Path, metavar="FOLDER", help="write the graph after each pass")
     _report_option(add)
     add_peer_flags(parser)
 
@@ -190,7 +191,12 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="OUT.gopt", help="default: MODEL's name, here")
     _size_options(add)
     _report_option(add)
-    add("--dump", type=Path, metavar="FOLDER", help="write the loop IR, kernels and assembly")
+    add(
+        "--dump",
+        type=Path,
+        metavar="FOLDER",
+        help="write each stage, the kernels and their assembly",
+    )
 
 
 def _target_options(add: Callable[..., object]) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx
 
-from graphopt.accuracy.verified import Job, optimize_verified
+from graphopt.accuracy.verified import OptimizeRequest, optimize_verified
 from graphopt.compat.options import amended
 from graphopt.errors import MismatchError, UnsupportedError
 from graphopt.files import PathLike
-from graphopt.ir.serialize import to_proto
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.source import ModelLike, Source
 
 _log = logging.getLogger("graphopt")
@@ -49,12 +49,12 @@ def simplify(
     given = dict(locals())
     for name in ("model", "output_path", "options"):
         del given[name]
-    job = amended(Job(Source(model), output=output_path), given | options)
+    request = amended(OptimizeRequest(Source(model), output=output_path), given | options)
     try:
-        result = optimize_verified(job)
+        result = optimize_verified(request)
     except MismatchError as error:
         _log.warning("%s", error)
-        return to_proto(job.load()), False
+        return to_proto(request.load()), False
     result.warn_if_unchecked()
     return to_proto(result.model), not (check_n and result.unchecked)
 
@@ -75,11 +75,11 @@ def slim(
         raise UnsupportedError("a list of models cannot be honoured: use 'graphopt inspect A B'")
     if options.get("save_as_external_data") and not output_model:
         raise UnsupportedError("save_as_external_data: this needs output_model")
-    job = Job(Source(model), output=output_model or None)
-    job = amended(job, {"mutable_initializer": False} | options)
+    request = OptimizeRequest(Source(model), output=output_model or None)
+    request = amended(request, {"mutable_initializer": False} | options)
     try:
         with _tracing(verbose):
-            result = optimize_verified(job)
+            result = optimize_verified(request)
     except MismatchError as error:
         if not model_check:
             raise

@@ -1,4 +1,4 @@
-"""What each option of onnxsim and onnxslim means for a job. The command line uses these too."""
+"""What each option of onnxsim and onnxslim means for a request. The command line uses these too."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.accuracy.verified import Job
+from graphopt.accuracy.verified import OptimizeRequest
 from graphopt.compat.rule_names import FOLDING, all_but_folding, rules_for
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, quote, suggestion
-from graphopt.ir.census import weights_of
+from graphopt.ir.io.weights import weights_of
 from graphopt.ir.ort import newest_opset
 from graphopt.notation import as_list, parse_bytes, parse_shape
-from graphopt.passes.interface import Shapes
+from graphopt.passes.transforms.interface import Shapes
 
-Option = Callable[[Job, Any], Job]
+Option = Callable[[OptimizeRequest, Any], OptimizeRequest]
 _OPTIONS: dict[str, Option] = {}
 _TYPES = {
     "fp16": ir.DataType.FLOAT16,
@@ -47,7 +47,9 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 """For each, the values that ask for nothing besides None, and why no other can be honoured."""
 
 
-def amended(job: Job, given: Mapping[str, Any], spelled: Callable[[str], str] = str) -> Job:
+def amended(
+    request: OptimizeRequest, given: Mapping[str, Any], spelled: Callable[[str], str] = str
+) -> OptimizeRequest:
     """`spelled` gives an option's name as the user wrote it. None is an option's default."""
     for name, value in given.items():
         if name not in (known := [*_OPTIONS, *_REFUSED, *_ALWAYS_SO]):
@@ -56,13 +58,13 @@ def amended(job: Job, given: Mapping[str, Any], spelled: Callable[[str], str] = 
             continue
         with about(spelled(name)):
             if name in _OPTIONS:
-                job = _OPTIONS[name](job, value)
+                request = _OPTIONS[name](request, value)
             elif (list(value) if isinstance(value, tuple) else value) not in (
                 [],
                 *_REFUSED[name][0],
             ):
                 raise UnsupportedError(f"this cannot be honoured: {_REFUSED[name][1]}")
-    return job
+    return request
 
 
 def _option(*names: str) -> Callable[[Option], Option]:
@@ -73,12 +75,12 @@ def _option(*names: str) -> Callable[[Option], Option]:
     return register
 
 
-def _with(job: Job, part: str, **changes: Any) -> Job:
-    return replace(job, **{part: replace(getattr(job, part), **changes)})
+def _with(request: OptimizeRequest, part: str, **changes: Any) -> OptimizeRequest:
+    return replace(request, **{part: replace(getattr(request, part), **changes)})
 
 
-def _skipping(job: Job, rules: Iterable[str]) -> Job:
-    return _with(job, "options", skip=job.options.skip.union(rules))
+def _skipping(request: OptimizeRequest, rules: Iterable[str]) -> OptimizeRequest:
+    return _with(request, "options", skip=request.options.skip.union(rules))
 
 
 def _shapes(given: Mapping[str | None, Iterable[Any]] | Iterable[str]) -> Shapes:
@@ -91,126 +93,138 @@ def _shapes(given: Mapping[str | None, Iterable[Any]] | Iterable[str]) -> Shapes
 
 
 @_option("overwrite_input_shapes")
-def _overwritten_shapes(job: Job, given: Any) -> Job:
+def _overwritten_shapes(request: OptimizeRequest, given: Any) -> OptimizeRequest:
     """For onnxsim, a size of 0 or less stays as it is."""
     shapes = {
         name: [None if isinstance(size, int) and size <= 0 else size for size in shape]
         for name, shape in _shapes(given).items()
     }
-    return _input_shapes(job, shapes)
+    return _input_shapes(request, shapes)
 
 
 @_option("input_shapes")
-def _input_shapes(job: Job, given: Any) -> Job:
-    return _with(job, "interface", input_shapes={**job.interface.input_shapes, **_shapes(given)})
+def _input_shapes(request: OptimizeRequest, given: Any) -> OptimizeRequest:
+    return _with(
+        request, "interface", input_shapes={**request.interface.input_shapes, **_shapes(given)}
+    )
 
 
 @_option("test_input_shapes")
-def _test_shapes(job: Job, given: Any) -> Job:
-    return _with(job, "wishes", shapes={**job.wishes.shapes, **_shapes(given)})
+def _test_shapes(request: OptimizeRequest, given: Any) -> OptimizeRequest:
+    return _with(request, "input_spec", shapes={**request.input_spec.shapes, **_shapes(given)})
 
 
 @_option("input_data")
-def _input_data(job: Job, feed: Mapping[str, Any]) -> Job:
-    return _with(job, "wishes", feed={**job.wishes.feed, **feed})
+def _input_data(request: OptimizeRequest, feed: Mapping[str, Any]) -> OptimizeRequest:
+    return _with(request, "input_spec", feed={**request.input_spec.feed, **feed})
 
 
 @_option("input_data_path")
-def _input_files(job: Job, given: Iterable[str]) -> Job:
+def _input_files(request: OptimizeRequest, given: Iterable[str]) -> OptimizeRequest:
     for text in as_list(given):
         name, _, path = text.rpartition(":")
         if path.startswith("\\") and name[-2:-1] == ":":  # A Windows drive.
             name, path = name[:-2], f"{name[-1]}:{path}"
         try:
-            job = _input_data(job, {name: np.load(path, allow_pickle=False)})
+            request = _input_data(request, {name: np.load(path, allow_pickle=False)})
         except (OSError, ValueError, EOFError) as error:
             raise GraphoptError(f"cannot read {quote(path)}: {cause(error)}") from None
-    return job
+    return request
 
 
 @_option("model_check_inputs")
-def _shapes_or_files(job: Job, given: Iterable[str]) -> Job:
+def _shapes_or_files(request: OptimizeRequest, given: Iterable[str]) -> OptimizeRequest:
     for text in as_list(given):
-        job = (_input_files if text.endswith(".npy") else _test_shapes)(job, text)
-    return job
+        request = (_input_files if text.endswith(".npy") else _test_shapes)(request, text)
+    return request
 
 
 @_option("input_fill")
-def _input_fill(job: Job, fill: str) -> Job:
+def _input_fill(request: OptimizeRequest, fill: str) -> OptimizeRequest:
     if fill != "random":
         raise UnsupportedError("inputs are made to suit the graph; give your own instead")
-    return job
+    return request
 
 
 @_option("check_n")
-def _runs(job: Job, count: int) -> Job:
+def _runs(request: OptimizeRequest, count: int) -> OptimizeRequest:
     if not 0 <= count <= _MOST_RUNS:
         raise GraphoptError(f"it must be from 0 to {_MOST_RUNS}")
-    return _with(job, "wishes", runs=max(count, job.wishes.runs))
+    return _with(request, "input_spec", runs=max(count, request.input_spec.runs))
 
 
-_option("check_rtol")(lambda job, x: _with(job, "tolerance", rtol=x))
-_option("check_atol")(lambda job, x: _with(job, "tolerance", atol=x))
-_option("perform_optimization")(lambda job, on: job if on else _skipping(job, all_but_folding()))
-_option("inline_functions")(lambda job, on: job if on else _skipping(job, ["inline_function"]))
-_option("skip_constant_folding")(lambda job, on: _skipping(job, FOLDING) if on else job)
-_option("skip_fuse_bn")(lambda job, on: _skip_passes(job, "fuse_bn_into_conv") if on else job)
-_option("mutable_initializer")(lambda job, on: _with(job, "interface", freeze=not on))
-_option("unused_output")(lambda job, x: _with(job, "interface", dropped_outputs=as_list(x)))
-_option("save_as_external_data")(lambda job, on: replace(job, inline_limit=0) if on else job)
+_option("check_rtol")(lambda request, x: _with(request, "tolerance", rtol=x))
+_option("check_atol")(lambda request, x: _with(request, "tolerance", atol=x))
+_option("perform_optimization")(
+    lambda request, on: request if on else _skipping(request, all_but_folding())
+)
+_option("inline_functions")(
+    lambda request, on: request if on else _skipping(request, ["inline_function"])
+)
+_option("skip_constant_folding")(lambda request, on: _skipping(request, FOLDING) if on else request)
+_option("skip_fuse_bn")(
+    lambda request, on: _skip_passes(request, "fuse_bn_into_conv") if on else request
+)
+_option("mutable_initializer")(lambda request, on: _with(request, "interface", freeze=not on))
+_option("unused_output")(lambda request, x: _with(request, "interface", dropped_outputs=as_list(x)))
+_option("save_as_external_data")(
+    lambda request, on: replace(request, inline_limit=0) if on else request
+)
 
 
 @_option("skipped_optimizers", "skip_optimizations", "skip_fusion_patterns")
-def _skip_passes(job: Job, names: str | Iterable[str]) -> Job:
-    return _skipping(job, rules_for(as_list(names)))
+def _skip_passes(request: OptimizeRequest, names: str | Iterable[str]) -> OptimizeRequest:
+    return _skipping(request, rules_for(as_list(names)))
 
 
 @_option("skip_shape_inference", "no_shape_infer")
-def _no_shapes(job: Job, is_on: bool) -> Job:
-    return _with(job, "options", annotate=not is_on)
+def _no_shapes(request: OptimizeRequest, is_on: bool) -> OptimizeRequest:
+    return _with(request, "options", annotate=not is_on)
 
 
 @_option("tensor_size_threshold", "size_threshold")
-def _largest_fold(job: Job, size: str | int) -> Job:
-    return _with(job, "options", largest_fold=parse_bytes(size)) if size else job
+def _largest_fold(request: OptimizeRequest, size: str | int) -> OptimizeRequest:
+    return _with(request, "options", largest_fold=parse_bytes(size)) if size else request
 
 
 @_option("external_data_threshold")
-def _inline_limit(job: Job, size: str | int) -> Job:
-    return job if job.inline_limit == 0 else replace(job, inline_limit=parse_bytes(size))
+def _inline_limit(request: OptimizeRequest, size: str | int) -> OptimizeRequest:
+    return (
+        request if request.inline_limit == 0 else replace(request, inline_limit=parse_bytes(size))
+    )
 
 
 @_option("target_opset_version")
-def _opset(job: Job, opset: int | str) -> Job:
+def _opset(request: OptimizeRequest, opset: int | str) -> OptimizeRequest:
     if opset != "latest" and not str(opset).isdecimal():
         raise GraphoptError(f"expected a number or 'latest', not {quote(opset)}")
-    return _with(job, "options", opset=newest_opset() if opset == "latest" else int(opset))
+    return _with(request, "options", opset=newest_opset() if opset == "latest" else int(opset))
 
 
-def _ends(job: Job, side: str, given: str | Iterable[str]) -> Job:
-    names, types = [], dict(job.interface.types)
+def _ends(request: OptimizeRequest, side: str, given: str | Iterable[str]) -> OptimizeRequest:
+    names, types = [], dict(request.interface.types)
     for text in as_list(given):
         name, _, kind = text.rpartition(":")
         is_typed = bool(name) and kind in _TYPES
         names.append(name if is_typed else text)
         types |= {name: _TYPES[kind]} if is_typed else {}
-    return _with(job, "interface", types=types, **{side: names})
+    return _with(request, "interface", types=types, **{side: names})
 
 
-_option("inputs")(lambda job, names: _ends(job, "inputs", names))
-_option("outputs")(lambda job, names: _ends(job, "outputs", names))
+_option("inputs")(lambda request, names: _ends(request, "inputs", names))
+_option("outputs")(lambda request, names: _ends(request, "outputs", names))
 
 
 @_option("dtype")
-def _dtype(job: Job, name: str) -> Job:
+def _dtype(request: OptimizeRequest, name: str) -> OptimizeRequest:
     """Unlike our own `fp16`, this changes the inputs and outputs too."""
     if name in ("fp16", "float16"):
-        return _with(_with(job, "options", fp16=True), "interface", floats=ir.DataType.FLOAT16)
+        return _with(_with(request, "options", fp16=True), "interface", floats=ir.DataType.FLOAT16)
     if name not in ("fp32", "float32"):
         raise UnsupportedError(f"the model cannot be converted to {quote(name)}")
-    model = job.source.load()
+    model = request.source.load()
     if _TYPES["fp16"] in {x.dtype for x in weights_of(model)}.union(
         x.dtype for x in model.graph.inputs
     ):
         raise UnsupportedError("a float16 model cannot be converted back to float32")
-    return job
+    return request

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape
-from graphopt.ir.facts import Facts
+from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.nodes import attr, op_of, optional, subgraphs, walk
-from graphopt.ir.polynomial import Atom, Dim, product, symbols_of, total
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.ir.symbolic.polynomial import Atom, Dim, product, symbols_of, total
 
 
 class Flops(NamedTuple):

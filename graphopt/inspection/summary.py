@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphopt import progress
+from graphopt.compiler import translated
 from graphopt.errors import GraphoptError
+from graphopt.inference import analyze
 from graphopt.inspection.flops import count_flops
-from graphopt.ir.census import census_of, weights_of
-from graphopt.ir.dims import ShapeConflict, Symbol, plainly, spelled_size
-from graphopt.ir.extras import copy_model
-from graphopt.ir.facts import Facts
-from graphopt.ir.infer import analyze
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.census import census_of
+from graphopt.ir.io.extras import copy_model
+from graphopt.ir.io.weights import stored_bytes, weights_of
 from graphopt.ir.nodes import op_of
-from graphopt.ir.polynomial import Atom, atom_of, evaluate, symbols_of
-from graphopt.ir.weights import stored_bytes
-from graphopt.lowering.expansion import lower_with_expansion
+from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, plainly, spelled_size
+from graphopt.ir.symbolic.polynomial import Atom, atom_of, evaluate, symbols_of
 
 _SIDE, _LENGTH = 224, 128
 _LONGEST_FORMULA = 60
@@ -81,7 +81,7 @@ def summarize(model: ir.Model) -> Summary:
     _add_flops(summary, model, facts)
     progress.report("lowering")
     try:
-        refusals = lower_with_expansion(model := copy_model(model)).refusals
+        refusals = translated(model := copy_model(model)).refusals
     except GraphoptError as error:
         summary.problem = str(error)
         return summary

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.ir.nodes import all_graphs, all_nodes, op_of, walk
-from graphopt.ir.weights import Tensor, stored_bytes
+from graphopt.ir.io.weights import weight_bytes
+from graphopt.ir.nodes import all_nodes, op_of
 
 
 class Census(NamedTuple):
@@ -27,14 +27,3 @@ def by_change(before: Census, after: Census) -> list[tuple[str, int, int]]:
     """Each operator with its two counts, the greatest loss first."""
     rows = [(op, before.operators[op], after.operators[op]) for op in before[0] | after[0]]
     return sorted(rows, key=lambda row: (row[2] - row[1], row[0]))
-
-
-def weights_of(model: ir.Model) -> list[Tensor]:
-    tensors = [v.const_value for g in all_graphs(model.graph) for v in g.initializers.values()]
-    for node in walk(model.graph):
-        tensors += [a.value for a in node.attributes.values() if a.type is ir.AttributeType.TENSOR]
-    return [tensor for tensor in tensors if tensor is not None]
-
-
-def weight_bytes(model: ir.Model) -> int:
-    return sum(map(stored_bytes, weights_of(model)))

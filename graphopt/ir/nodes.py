@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import quote
+from graphopt.ir.onnx_ir_internals import uses_of
 
 COMPOSITE_DOMAIN = "graphopt"
 """Holds fused operators that the model's opset lacks. It never reaches a saved model."""
@@ -88,8 +89,7 @@ def present(node: ir.Node) -> list[ir.Value]:
 
 def use_count(value: ir.Value) -> int:
     """How often `value` is read, by nodes or as a graph output."""
-    # `uses()` copies, which is quadratic for a constant that thousands of nodes share.
-    return len(value._uses) + value.is_graph_output()
+    return len(uses_of(value)) + value.is_graph_output()
 
 
 def only_user(value: ir.Value) -> ir.Node | None:

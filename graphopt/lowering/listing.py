@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from graphopt.errors import quote
-from graphopt.ir.dims import plainly
-from graphopt.lowering.fusion.groups import Group
-from graphopt.lowering.loop_ir import (
-    BOOL,
+from graphopt.ir.dtypes import BOOL
+from graphopt.ir.symbolic.dims import plainly
+from graphopt.lowering.frontend.graph import LoweredGraph
+from graphopt.lowering.loop_ir.expressions import (
     Apply,
     Const,
     Load,
@@ -18,32 +19,47 @@ from graphopt.lowering.loop_ir import (
     Scalar,
     Window,
 )
-from graphopt.lowering.planner import Planner
+from graphopt.lowering.loop_ir.indexing import indices
+from graphopt.lowering.loop_ir.tensors import Group, Store, Tensor
+from graphopt.lowering.schedule.planner import Planner
+from graphopt.lowering.templates import template_for
+
+
+def tensor_listing(graph: LoweredGraph) -> str:
+    """Lists each tensor's expression, as it is before fusion."""
+    lines = []
+    for tensor in graph.tensors.values():
+        store = tensor.body and Store(tensor.id, indices(tensor.axes), tensor.body)
+        if group := tensor.group or (store and Group(tensor.axes, (), (store,))):
+            lines.append(f"{_declaration(tensor)}  # {tensor.origin}")
+            lines += (f"  {line}" for line in _statements(group, partial(_name, graph)))
+    return plainly("\n".join([*lines, ""]))
 
 
 def loop_listing(planner: Planner) -> str:
-    """Each kernel's loops, the nodes in it, and why it takes in no more."""
-    given = planner.graph.given
-
-    def name(tensor: int) -> str:
-        return quote(given[tensor].name) if tensor in given else f"t{tensor}"
-
-    lines = []
+    """Lists each kernel's loops, the nodes in it, and why it takes in no more."""
+    lines, name = [], partial(_name, planner.graph)
     for nest in planner.nests:
-        lines.append(f"{nest.kind} over {[*nest.outer, *nest.inner]}")
+        lines.append(f"{template_for(nest).name} over {[*nest.outer, *nest.inner]}")
         lines += [f"  # {origin}" for origin in dict.fromkeys(x.origin for x in nest.fused)]
         lines += [f"  # {note}" for note in dict.fromkeys(nest.notes)]
-        for tensor in (planner.tensors[number] for number in sorted(nest.writes)):
-            order = f", axes in memory {list(tensor.layout)}" if tensor.layout else ""
-            lines.append(f"  t{tensor.id}: {tensor.dtype.short_name()}{list(tensor.shape)}{order}")
+        lines += [f"  {_declaration(planner.tensors[number])}" for number in sorted(nest.writes)]
         lines += [*(f"  {line}" for line in _statements(nest, name)), ""]
     for node, bodies in planner.bodies.items():
         for body in bodies:
-            lines.append(
-                f"a body of the {node.step.op} that makes {list(map(name, node.step.writes))}"
-            )
+            results = list(map(name, node.step.writes))
+            lines.append(f"a body of the {node.step.op} that makes {results}")
             lines += [*(f"  {line}".rstrip() for line in loop_listing(body).splitlines()), ""]
     return plainly("\n".join(lines))
+
+
+def _name(graph: LoweredGraph, tensor: int) -> str:
+    return quote(graph.given[tensor].name) if tensor in graph.given else f"t{tensor}"
+
+
+def _declaration(tensor: Tensor) -> str:
+    order = f", axes in memory {list(tensor.layout)}" if tensor.layout else ""
+    return f"t{tensor.id}: {tensor.dtype.short_name()}{list(tensor.shape)}{order}"
 
 
 def _statements(nest: Group, tensor_name: Callable[[int], str]) -> Iterator[str]:
@@ -89,5 +105,5 @@ def _spelled(scalar: Scalar, tensor_name: Callable[[int], str]) -> str:
         case Window(_, kind, tap, term):
             return f"{kind} in each lane over {tap} of {term}"
         case Local(_, name):
-            return f"the routine's {name}"
+            return f"the kernel's own {name}"
     return "the score"

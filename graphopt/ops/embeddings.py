@@ -11,9 +11,9 @@ import torch
 
 from graphopt.errors import GraphoptError, quote
 from graphopt.ops.programs import INDICES, require_shape, require_tensors, run, type_name
+from graphopt.parsers.onnx.snippets import TYPES, graph, port
 from graphopt.rocm.tables import FLOATS
 from graphopt.runtime.bounds import Bounds
-from graphopt.runtime.graphs import TYPES, graph, port
 
 Tensor = torch.Tensor
 _WORDS = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from graphopt.errors import GraphoptError
-from graphopt.ir.polynomial import ceil_div
+from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.ops.programs import require_shape, require_tensors, run, type_name
 from graphopt.rocm.tables import BYTES, FLOATS, SCALE_BLOCK, Gemm
-from graphopt.runtime.gemms import gemm_model
+from graphopt.tuner.gemm_graphs import gemm_model
 
 
 def blockscale_gemm(

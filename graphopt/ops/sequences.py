@@ -14,8 +14,8 @@ import torch
 
 from graphopt.errors import GraphoptError
 from graphopt.ops.programs import INDICES, require_shape, require_tensors, run, type_name
+from graphopt.parsers.onnx.snippets import TYPES, graph, port
 from graphopt.rocm.tables import FLOATS
-from graphopt.runtime.graphs import TYPES, graph, port
 
 Tensor = torch.Tensor
 _Ports = tuple[tuple[str, str], ...]

@@ -6,8 +6,8 @@ import mmap
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from graphopt.ir.weights import SMALL_BYTES
-from graphopt.ir.wire import LENGTH_DELIMITED, Bytes, field_header, read_varint
+from graphopt.ir.io.weights import SMALL_BYTES
+from graphopt.ir.io.wire import LENGTH_DELIMITED, Bytes, field_header, read_varint
 
 TENSOR = "tensor"
 Routes = Mapping[str, Mapping[int, str]]

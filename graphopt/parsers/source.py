@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, about
 from graphopt.files import PathLike
-from graphopt.ir.extras import copy_model
+from graphopt.ir.io.extras import copy_model
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
 from graphopt.parsers.onnx import read_file, read_proto

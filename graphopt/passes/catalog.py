@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import groupby
 from typing import NamedTuple
 
-from graphopt.passes.cleanup import SHARE_WEIGHTS
-from graphopt.passes.layout import CHOOSE_LAYOUT
-from graphopt.passes.rule import ANY_OP, Exactness
+from graphopt.passes.engine.rule import ANY_OP, Exactness
 from graphopt.passes.rules import RULES
+from graphopt.passes.transforms.cleanup import share_weights
+from graphopt.passes.transforms.layout import choose_layout
 
 _INTRODUCTION = """# Rules
 
@@ -44,9 +44,9 @@ def catalog() -> list[Entry]:
         for rule in RULES.values()
     ]
     law = "Initializers with the same type, shape and bytes are stored once."
-    entries.append(Entry(SHARE_WEIGHTS, "duplicates", [], Exactness.BITWISE.value, law))
+    entries.append(Entry(share_weights.name, "duplicates", [], Exactness.BITWISE.value, law))
     law = "Nodes between convolutions go from NHWC to NCHW where a minimum cut says that it pays."
-    entries.append(Entry(CHOOSE_LAYOUT, "transposes", [], Exactness.ROUNDING.value, law))
+    entries.append(Entry(choose_layout.name, "transposes", [], Exactness.ROUNDING.value, law))
     return sorted(entries, key=lambda entry: entry.family)
 
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.bundle.building import Build
 from graphopt.ir.census import census_of
-from graphopt.lowering.access import TYPICAL_SIZE, typical
-from graphopt.lowering.plan import Launch, Plan, Task
-from graphopt.lowering.tuning.roofline import launch_seconds, least_seconds
+from graphopt.lowering.loop_ir.access import TYPICAL_SIZE, typical
+from graphopt.lowering.schedule.workload import estimate
 from graphopt.notation import amount, counted
-from graphopt.passes.trace import Trace
+from graphopt.passes.engine.trace import Trace
+from graphopt.plan.steps import KernelStep, Launch, Plan
 from graphopt.report.markup import Content, Html, bullets, figure, folded, page, table, tag
 from graphopt.report.rewrites import nodes_figure, rewrite_sections
 from graphopt.report.roofline import Point, roofline
 from graphopt.rocm.gpus import Gpu
-from graphopt.runtime.building import Build
 
 _MOST_NODES = 100
 _TITLES = ("Launches", "VGPRs", "Spilled", "LDS", "Tile", "Waves")
@@ -36,22 +35,17 @@ class _Use:
     least: float = 0
     operand_bytes: int | None = None
 
-    def add(self, task: Task) -> None:
-        self.origins |= dict.fromkeys(task.checks or task.origins)
-        self.notes |= dict.fromkeys(task.notes)
+    def add(self, step: KernelStep) -> None:
+        self.origins |= dict.fromkeys(step.checks or step.origins)
+        self.notes |= dict.fromkeys(step.notes)
 
     def count(self, launch: Launch, gpu: Gpu) -> None:
-        assert launch.profile is not None
-        profile = launch.profile.at(lambda size: max(typical(size), 1))
-        flops, traits = typical(profile.flops), profile.traits
-        self.operand_bytes = traits.element_bytes if flops else None
-        # Of a routine, only the traffic is known, so each element that it moves counts as one.
-        elements = profile.traffic // traits.element_bytes if traits.is_routine else 0
-        others = max(elements, math.prod(profile.extents[:2]) * max(traits.operations, 1))
-        self.operations += flops or others
-        self.traffic += profile.traffic
-        self.seconds += launch_seconds(profile, launch.tiles, gpu)
-        self.least += least_seconds(profile, gpu)
+        problem, seconds, least = estimate(launch, lambda size: max(typical(size), 1), gpu)
+        self.operand_bytes = problem.element_bytes if problem.flops else None
+        self.operations += problem.operation_count
+        self.traffic += problem.traffic
+        self.seconds += seconds
+        self.least += least
 
 
 def compiler_report(title: str, output: str, build: Build, trace: Trace) -> bytes:
@@ -79,10 +73,10 @@ def _mood(faults: int) -> str:
 
 def _target(plan: Plan, compiled: dict[str, Any]) -> Content:
     gpu, uses = plan.gpu, dict[str, _Use]()
-    for task in plan.tasks:
-        for launch in task.launches:
-            uses.setdefault(launch.kernel.name, _Use(launch)).add(task)
-        for launch in task.pick(typical):
+    for step in plan.kernel_steps:
+        for launch in step.launches:
+            uses.setdefault(launch.kernel.name, _Use(launch)).add(step)
+        for launch in step.pick(typical):
             uses[launch.kernel.name].count(launch, gpu)
     running = dict(sorted((x for x in uses.items() if x[1].seconds), key=lambda x: -x[1].seconds))
     whole = sum(use.seconds for use in running.values())

@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from graphopt.errors import printable
-from graphopt.passes.sketch import Box
+from graphopt.passes.engine.rewrite_diff import Box
 from graphopt.report.markup import Html, tag
 
 _HEIGHT, _PITCH, _GAP = 29.0, 43.0, 8.0

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from graphopt.accuracy.verified import Optimized
 from graphopt.ir.census import Census, by_change, census_of
 from graphopt.ir.nodes import describe, opset_of, walk
-from graphopt.ir.polynomial import ceil_div
+from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.notation import amount, counted
 from graphopt.passes.catalog import catalog
-from graphopt.passes.trace import Trace
+from graphopt.passes.engine.trace import Trace
 from graphopt.report.markup import Content, Html, bullets, figure, folded, page, table, tag
 from graphopt.report.pictures import picture
 
@@ -71,8 +71,8 @@ def _fired(trace: Trace) -> Content:
         places[step.rule].append(step.node)
     entries, cards = {entry.name: entry for entry in catalog()}, []
     for name, count in trace.counts().most_common():
-        sketch, entry = (trace.sketches or {})[name], entries[name]
-        pair = picture(sketch.before, "before"), tag("span", "→"), picture(sketch.after, "after")
+        diff, entry = (trace.diffs or {})[name], entries[name]
+        pair = picture(diff.before, "before"), tag("span", "→"), picture(diff.after, "after")
         heading = tag("h3", name), tag("span", f"{count:,} times" if count > 1 else "once")
         where = tag("p", f"{entry.law} ({entry.exactness})"), tag("div.pair", pair)
         listed = tag("div.places", folded("Where", bullets(places[name])))

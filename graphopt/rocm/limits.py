@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from graphopt.ir.polynomial import ceil_div
+from graphopt.ir.symbolic.polynomial import ceil_div
 
 MOST_ARGUMENTS = 476
 """This many of 8 bytes fit 4 KiB, with those that Triton and the driver add."""
+MOST_READS = MOST_ARGUMENTS // 4
+"""A kernel reads at most this many tensors, which leaves three arguments for the sizes of each."""
 
 _MOST_WORK_ITEMS = 1 << 31
 """HIP takes fewer than 2³² along one axis of a grid, and CUDA fewer than 2³¹ programs."""

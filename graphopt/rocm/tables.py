@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphopt.ir.polynomial import ceil_div
+from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.rocm.gpus import Gpu
 
 FLOATS = ("float32", "float16", "bfloat16")

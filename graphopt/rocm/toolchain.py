@@ -146,7 +146,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
 
 def _options(kernel: Kernel, gpu: Gpu) -> dict[str, object]:
     options: dict[str, object] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
-    options["enable_fp_fusion"] = False  # lowering/codegen/arithmetic.py says why.
+    options["enable_fp_fusion"] = False  # lowering/emit/arithmetic.py says why.
     if gpu.backend == "cuda":  # The math library would take subnormals for zero.
         options["enable_reflect_ftz"] = False
     if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphopt.errors import GraphoptError
-from graphopt.lowering.plan import Body, Control
+from graphopt.plan.steps import Body, Control
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import torch_type
 

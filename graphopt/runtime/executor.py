@@ -17,19 +17,18 @@ import torch
 
 from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, quote
-from graphopt.ir.polynomial import Atom
-from graphopt.lowering.graph import KERNEL_TYPES
-from graphopt.lowering.loop_ir import FLOAT8S
-from graphopt.lowering.plan import (
+from graphopt.ir.dtypes import FLOAT8S, KERNEL_TYPES
+from graphopt.ir.symbolic.polynomial import Atom
+from graphopt.plan.steps import (
     ALIGNMENT,
     Body,
     Buffer,
     Control,
     Fallback,
+    KernelStep,
     Launch,
     Plan,
     Step,
-    Task,
 )
 from graphopt.runtime.bounds import Bounds, report_faults
 from graphopt.runtime.control import drive
@@ -55,7 +54,7 @@ class _Recording:
     """What is kept for one set of input shapes, in a plan that has only kernels."""
 
     sizes: Sizes
-    steps: list[Task | Work] | None = None
+    steps: list[KernelStep | Work] | None = None
     """Made when the shapes come a second time. Kernels at fixed addresses are captured."""
     fixed: dict[int, torch.Tensor] = field(default_factory=dict)
     staged: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -65,7 +64,7 @@ class _Recording:
 class Executor:
     def __init__(self, plan: Plan, launcher: Launcher, bounds: Bounds = "fatal") -> None:
         if bounds == "ignore":
-            steps = (x for x in plan.steps if not (isinstance(x, Task) and x.checks))
+            steps = (x for x in plan.steps if not (isinstance(x, KernelStep) and x.checks))
             plan = replace(plan, steps=tuple(steps))
         self.plan, self.launcher, self._bounds = plan, launcher, bounds
         self._inputs = plan.inputs
@@ -144,9 +143,9 @@ class Executor:
         for number, buffer in self.plan.buffers.items():
             if buffer.storage == "arena":
                 values[number] = _in_arena(arena, buffer, sizes)
-        for task in self.plan.tasks:
-            if not task.checks:
-                self._run_task(task, values, sizes)
+        for step in self.plan.kernel_steps:
+            if not step.checks:
+                self._run_kernels(step, values, sizes)
             elif not self._has_warned:
                 self._has_warned = True
                 _log.warning("in a captured graph, indices are not checked; a bad one reads row 0")
@@ -182,7 +181,9 @@ class Executor:
             values |= recording.fixed
             values |= {n: stage.copy_(values[n]) for n, stage in recording.staged.items()}
             for step in recording.steps:
-                self._run_task(step, values, recording.sizes) if isinstance(step, Task) else step()
+                self._run_kernels(step, values, recording.sizes) if isinstance(
+                    step, KernelStep
+                ) else step()
         self._recordings[shapes] = recording
         if len(self._recordings) > _REMEMBERED_SHAPES:
             del self._recordings[next(iter(self._recordings))]
@@ -223,8 +224,8 @@ class Executor:
         plan, results = self.plan, set(self.plan.outputs.values())
         for time, step in enumerate(plan.steps):
             progress.report("running", time, len(plan.steps))
-            if isinstance(step, Task):
-                self._run_task(step, values, sizes, watch)
+            if isinstance(step, KernelStep):
+                self._run_kernels(step, values, sizes, watch)
             else:
                 if isinstance(step, Fallback):
                     feed = {name: to_numpy(values[n]) for name, n in step.inputs.items()}
@@ -236,7 +237,7 @@ class Executor:
                 sizes.learn(plan.buffers, made)
                 values |= {n: self._upload(plan.buffers[n], value) for n, value in made.items()}
             if observer is not None:
-                kernel = step.pick(sizes)[0].kernel.name if isinstance(step, Task) else ""
+                kernel = step.pick(sizes)[0].kernel.name if isinstance(step, KernelStep) else ""
                 observer(step, kernel, {n: self._in_graph_order(n, values[n]) for n in step.writes})
             for number in set(step.reads) - results:
                 if self._last_read[number] == time:
@@ -244,8 +245,12 @@ class Executor:
 
     def _record(self, recording: _Recording, values: dict[int, Any]) -> None:
         """Runs the plan too."""
-        tasks, buffers, sizes = list(self.plan.tasks), self.plan.buffers, recording.sizes
-        readers = Counter(number for task in tasks for number in task.reads)
+        kernel_steps, buffers, sizes = (
+            list(self.plan.kernel_steps),
+            self.plan.buffers,
+            recording.sizes,
+        )
+        readers = Counter(number for step in kernel_steps for number in step.reads)
         for buffer in self._presents.values():
             del readers[buffer.shares or 0]
         small = (n for n in self._inputs if readers[n] > 1 and values[n].nbytes <= _LARGEST_STAGED)
@@ -257,42 +262,42 @@ class Executor:
         }
         fixed = recording.fixed | recording.staged
         values |= fixed
-        steps: list[Task | Work] = []
+        steps: list[KernelStep | Work] = []
         for is_fixed, run in groupby(
-            tasks, lambda task: fixed.keys() >= {*task.reads, *task.writes}
+            kernel_steps, lambda step: fixed.keys() >= {*step.reads, *step.writes}
         ):
             if is_fixed:
-                works = [work for task in run for _, work in self._bind(task, fixed, sizes)]
+                works = [work for step in run for _, work in self._bind(step, fixed, sizes)]
                 _do_all(works)
                 steps += [self.launcher.capture(partial(_do_all, works))] if works[1:] else works
                 continue
-            for task in run:
-                self._run_task(task, values, sizes)
-                steps.append(task)
+            for step in run:
+                self._run_kernels(step, values, sizes)
+                steps.append(step)
         recording.steps = steps
 
-    def _run_task(
-        self, task: Task, values: dict[int, Any], sizes: Sizes, watch: Watch | None = None
+    def _run_kernels(
+        self, step: KernelStep, values: dict[int, Any], sizes: Sizes, watch: Watch | None = None
     ) -> None:
-        for number in task.writes:
+        for number in step.writes:
             if number not in values:
                 values[number] = self._allocate(self.plan.buffers[number], sizes)
-        for launch, work in self._bind(task, values, sizes):
-            if watch is not None and not task.checks:
+        for launch, work in self._bind(step, values, sizes):
+            if watch is not None and not step.checks:
                 watch(launch, sizes, work)
                 continue
             work()
-            if task.checks:
+            if step.checks:
                 findings, tally = (values[number] for number in launch.writes)
-                report_faults(task.checks, findings, tally, self._bounds)
+                report_faults(step.checks, findings, tally, self._bounds)
 
     def _bind(
-        self, task: Task, values: Mapping[int, Any], sizes: Sizes
+        self, step: KernelStep, values: Mapping[int, Any], sizes: Sizes
     ) -> list[tuple[Launch, Work]]:
-        touched = (*task.reads, *(n for n in task.writes if n in self._presents))
+        touched = (*step.reads, *(n for n in step.writes if n in self._presents))
         aligned = all(values[number].data_ptr() % ALIGNMENT == 0 for number in touched)
         bound: list[tuple[Launch, Work]] = []
-        for launch in task.pick(sizes, aligned=aligned):
+        for launch in step.pick(sizes, aligned=aligned):
             programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
             if programs and any(values[number].numel() for number in launch.writes):
                 raw = [

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from graphopt.errors import GraphoptError, UnsupportedError, cause, listing
+from graphopt.ir.io.saving import write_scratch
 from graphopt.ir.ort import Session, open_session, run_session
-from graphopt.ir.saving import write_scratch
-from graphopt.lowering.plan import Fallback
+from graphopt.plan.steps import Fallback
 from graphopt.runtime.tensors import to_numpy
 
 

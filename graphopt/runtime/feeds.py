@@ -11,11 +11,10 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, listing, printable, quote
 from graphopt.files import PathLike, atomic_write
-from graphopt.ir.dims import declarable
-from graphopt.ir.facts import declared_dtype
-from graphopt.ir.infer.analysis import declared_shape
-from graphopt.ir.states import find_states
-from graphopt.ir.weights import Array
+from graphopt.ir.analysis.facts import declared_dtype, declared_shape
+from graphopt.ir.io.weights import Array
+from graphopt.ir.state_ports import find_states
+from graphopt.ir.symbolic.dims import declarable
 from graphopt.runtime.tensors import is_torch, to_numpy
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphopt.errors import GraphoptError, quote
-from graphopt.ir.dims import ShapeConflict, Symbol, plainly
-from graphopt.ir.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
-from graphopt.lowering.plan import Buffer, Guard
+from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, plainly
+from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
+from graphopt.plan.steps import Buffer, Guard
 
 
 class Sizes:

@@ -12,14 +12,14 @@ from graphopt.runtime.feeds import Signature
 from graphopt.runtime.tensors import is_torch, to_numpy
 
 MASK, POSITIONS, CACHE_POSITIONS = "attention_mask", "position_ids", "cache_position"
-Step = Callable[[Mapping[str, Any]], dict[str, Any]]
+RunStep = Callable[[Mapping[str, Any]], dict[str, Any]]
 """Runs the model, and may write each present over its past."""
 
 
 class State:
     """Supplies the pasts, and the mask and the positions that go with them."""
 
-    def __init__(self, signature: Signature, step: Step) -> None:
+    def __init__(self, signature: Signature, step: RunStep) -> None:
         self._signature, self._pairs, self._step = signature, signature.states, step
         self._ports = signature.ports
         self.values: dict[str, Any] = {}

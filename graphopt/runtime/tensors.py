@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.lowering.loop_ir import FLOAT8S
+from graphopt.ir.dtypes import FLOAT8S
 
 if TYPE_CHECKING:
     import torch

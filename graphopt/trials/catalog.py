@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx
 
-from graphopt.ir.weights import Array
+from graphopt.ir.io.weights import Array
 
 _HEADER = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
 _CONSTANTS = "<int64[1] one = {1}, int64[1] five = {5}, int64 last = {-1}, float step = {0.03125}>"

@@ -14,19 +14,19 @@ import torch
 
 from graphopt import progress
 from graphopt.accuracy.compare import compare
+from graphopt.bundle.building import build_bundle
+from graphopt.bundle.loading import open_program
+from graphopt.bundle.reading import Bundle
+from graphopt.compiler import Settings, kernel_program, plan_for
 from graphopt.errors import UnsupportedError, cause
 from graphopt.ir.ort import open_session, run_session
-from graphopt.lowering.access import typical
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.parsers.onnx import read_proto
+from graphopt.program import Program
 from graphopt.rocm.tables import Table
-from graphopt.runtime.building import build_bundle
-from graphopt.runtime.bundle import Bundle
-from graphopt.runtime.compiling import Settings, kernel_program, plan_for
 from graphopt.runtime.feeds import signature_of
 from graphopt.runtime.launchers.base import Launcher
 from graphopt.runtime.launchers.choice import choose_launcher, substitute
-from graphopt.runtime.loading import open_program
-from graphopt.runtime.program import Program
 from graphopt.runtime.tensors import to_numpy, to_torch
 from graphopt.trials.catalog import TRIALS, Trial
 from graphopt.trials.isolation import isolated
@@ -122,7 +122,7 @@ def _built(trial: Trial, launcher: Launcher, folder: Path) -> tuple[Program, tup
     else:
         signature, plan = signature_of(model), plan_for(model, launcher, _SETTINGS)
         program = kernel_program(signature, plan, launcher, _SETTINGS)
-    picked = (task.pick(typical, aligned=trial.way != "unaligned") for task in plan.tasks)
+    picked = (step.pick(typical, aligned=trial.way != "unaligned") for step in plan.kernel_steps)
     return program, tuple(dict.fromkeys(x.kernel.name for launches in picked for x in launches))
 
 

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphopt.lowering.plan import Plan, Schedule
-from graphopt.lowering.tuning.candidates import Tiles
+from graphopt.plan.steps import Plan, Schedule
+from graphopt.plan.tiles import Tiles
 from graphopt.rocm.tables import Table, lookup
-from graphopt.tuner.shapes import Problem, products_of
+from graphopt.tuner.shapes import TuningCase, products_of
 
 
 class Explanation(NamedTuple):
-    problem: Problem
+    case: TuningCase
     tiles: Tiles
     reason: str
 
 
 def explain(plan: Plan, tuned: Table, sizes: Sequence[int]) -> list[Explanation]:
     found = []
-    for problem, task in products_of(plan, sizes):
-        schedule = task.schedule_for(problem.m)
-        reason = _reason(problem, schedule, tuned)
-        found.append(Explanation(problem, schedule.launches[0].tiles, reason))
+    for case, step in products_of(plan, sizes):
+        schedule = step.schedule_for(case.m)
+        reason = _reason(case, schedule, tuned)
+        found.append(Explanation(case, schedule.launches[0].tiles, reason))
     return list(dict.fromkeys(found))
 
 
-def _reason(problem: Problem, schedule: Schedule, tuned: Table) -> str:
-    (gpu, gemm, m), row = problem, schedule.row
+def _reason(case: TuningCase, schedule: Schedule, tuned: Table) -> str:
+    (gpu, gemm, m), row = case, schedule.row
     if row is None:
         reason = "the cost model"
     else:

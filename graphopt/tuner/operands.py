@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from graphopt.ir.polynomial import ceil_div
+from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.rocm.tables import FLOATS, SCALE_BLOCK, Gemm
-from graphopt.runtime.gemms import weight_bits
+from graphopt.tuner.gemm_graphs import weight_bits
 
 _CHECKED_ROWS = 512
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

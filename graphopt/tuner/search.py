@@ -10,27 +10,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphopt import progress
-from graphopt.lowering.access import typical
-from graphopt.lowering.plan import Launch, Plan
-from graphopt.lowering.planner import Planner, planner_for
-from graphopt.lowering.tuning.candidates import Tiles, candidates
-from graphopt.lowering.tuning.profile import Profile
-from graphopt.lowering.tuning.roofline import launch_seconds, seconds
+from graphopt.compiler import planner_for
+from graphopt.lowering.loop_ir.access import typical
+from graphopt.lowering.schedule.planner import Planner
+from graphopt.lowering.schedule.workload import Workload, estimate
+from graphopt.lowering.templates.gemm import GEMM, GemmProblem
+from graphopt.plan.steps import Launch, Plan
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.compile_pool import CompilePool
 from graphopt.rocm.table_files import add_rows, rows_to_keep, with_architecture
 from graphopt.rocm.tables import Gemm, Row, Table
-from graphopt.rocm.workshop import Workshop
-from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.launchers.base import Launcher, Work
 from graphopt.runtime.launchers.choice import measuring_gpu
-from graphopt.tuner.shapes import Problem
+from graphopt.tuner.gemm_graphs import gemm_model
+from graphopt.tuner.shapes import TuningCase
 
 MEASURED_CANDIDATES, MODELLED_CANDIDATES = 24, 4
 _MOST_BATCHES = 4
 _log = logging.getLogger("graphopt")
 
 
-class Outcome(NamedTuple):
-    problem: Problem
+class Tuned(NamedTuple):
+    case: TuningCase
     row: Row | None
     """None if no candidate fits and is right."""
     is_new: bool
@@ -43,52 +44,52 @@ class _Candidate(NamedTuple):
 
 
 def tune(
-    problems: Sequence[Problem], table: Path, count: int | None = None, jobs: int | None = None
-) -> list[Outcome]:
-    """`count` candidates are tried for each problem that `table` has no row as good for."""
+    cases: Sequence[TuningCase], table: Path, count: int | None = None, jobs: int | None = None
+) -> list[Tuned]:
+    """`count` candidates are tried for each case that `table` has no row as good for."""
     launcher = measuring_gpu()
     known = {row.key: row for row in map(with_architecture, rows_to_keep(table))}
     outcomes = []
-    with Workshop(jobs) as workshop:
-        for done, problem in enumerate(problems):
-            progress.report(f"tuning {problem.gemm} M={problem.m}", done, len(problems))
-            timer = launcher if launcher and launcher.gpu.name == problem.gpu.name else None
-            if (row := known.get(problem.key)) and (row.measured or timer is None):
-                outcomes.append(Outcome(problem, row, False))
+    with CompilePool(jobs) as pool:
+        for done, case in enumerate(cases):
+            progress.report(f"tuning {case.gemm} M={case.m}", done, len(cases))
+            timer = launcher if launcher and launcher.gpu.name == case.gpu.name else None
+            if (row := known.get(case.key)) and (row.measured or timer is None):
+                outcomes.append(Tuned(case, row, False))
                 continue
             with progress.listening(lambda *_: None):
-                row = _best_row(problem, workshop, timer, count)
+                row = _best_row(case, pool, timer, count)
             if row is None:
-                _log.warning("no candidate serves %s M=%d", problem.gemm, problem.m)
+                _log.warning("no candidate serves %s M=%d", case.gemm, case.m)
             else:
                 add_rows(table, [row])
-            outcomes.append(Outcome(problem, row, True))
+            outcomes.append(Tuned(case, row, True))
     return outcomes
 
 
 def _best_row(
-    problem: Problem, workshop: Workshop, timer: Launcher | None, count: int | None
+    case: TuningCase, pool: CompilePool, timer: Launcher | None, count: int | None
 ) -> Row | None:
-    gpu, waiting = problem.gpu, _candidates(problem)
+    gpu, waiting = case.gpu, _candidates(case)
     for _ in range(_MOST_BATCHES):
         batch = list(
             islice(waiting, count or (MEASURED_CANDIDATES if timer else MODELLED_CANDIDATES))
         )
         for launch in (launch for x in batch for launch in x.launches):
-            workshop.order(launch.kernel, gpu)
-        fitting = [x for x in batch if all(workshop.fits(y.kernel, gpu) for y in x.launches)]
+            pool.order(launch.kernel, gpu)
+        fitting = [x for x in batch if all(pool.fits(y.kernel, gpu) for y in x.launches)]
         if timer is None:
-            times = {x.tiles: _modelled(problem, x, workshop) for x in fitting}
+            times = {x.tiles: _modelled(case, x, pool) for x in fitting}
         else:
-            times = dict(_measured(problem, fitting, timer))
+            times = dict(_measured(case, fitting, timer))
         if times:
             best = min(times, key=times.__getitem__)
-            return _row(problem, best, times[best], measured=timer is not None)
+            return _row(case, best, times[best], measured=timer is not None)
     return None
 
 
-def _row(problem: Problem, tiles: Tiles, time: float, *, measured: bool = False) -> Row:
-    gpu, gemm, m = problem
+def _row(case: TuningCase, tiles: Tiles, time: float, *, measured: bool = False) -> Row:
+    gpu, gemm, m = case
     return Row(gpu.arch, gpu.compute_units, m, gemm, tuple(tiles), round(time * 1e6, 3), measured)
 
 
@@ -97,38 +98,36 @@ def _planner(gemm: Gemm) -> Planner:
     return planner_for(gemm_model(gemm), fallback=False)
 
 
-def _at(launch: Launch, m: int) -> Profile[int]:
-    assert launch.profile is not None
-    return launch.profile.at(lambda size: typical(size, m))
-
-
-def _candidates(problem: Problem) -> Iterator[_Candidate]:
+def _candidates(case: TuningCase) -> Iterator[_Candidate]:
     """In the cost model's order."""
-    gpu, gemm, m = problem
-    (task,) = _planner(gemm).plan(gpu).tasks
-    profile = _at(task.general, m)
-    for tiles in sorted(candidates(profile, gpu), key=lambda x: seconds(profile, x, gpu)):
-        plan = _planner(gemm).plan(gpu, None, Table([_row(problem, tiles, 1)]))
-        launches = next(plan.tasks).pick(lambda size: typical(size, m))
+    gpu, gemm, m = case
+    (step,) = _planner(gemm).plan(gpu).kernel_steps
+    sized = Workload.of_launch(step.general).problem.at(lambda size: typical(size, m))
+    assert isinstance(sized, GemmProblem)
+    for tiles in sorted(GEMM.candidates(sized, gpu), key=lambda x: GEMM.seconds(sized, x, gpu)):
+        plan = _planner(gemm).plan(gpu, None, Table([_row(case, tiles, 1)]))
+        launches = next(plan.kernel_steps).pick(lambda size: typical(size, m))
         if launches[0].tiles == tiles:
             yield _Candidate(tiles, plan, launches)
 
 
-def _modelled(problem: Problem, candidate: _Candidate, workshop: Workshop) -> float:
-    gpu = problem.gpu
+def _modelled(case: TuningCase, candidate: _Candidate, pool: CompilePool) -> float:
+    gpu = case.gpu
     return sum(
-        launch_seconds(_at(x, problem.m), x.tiles, gpu, workshop.built(x.kernel, gpu).resources)
+        estimate(
+            x, lambda size: typical(size, case.m), gpu, pool.built(x.kernel, gpu).resources
+        ).seconds
         for x in candidate.launches
     )
 
 
 def _measured(
-    problem: Problem, batch: Sequence[_Candidate], timer: Launcher
+    case: TuningCase, batch: Sequence[_Candidate], timer: Launcher
 ) -> Iterator[tuple[Tiles, float]]:
     from graphopt.runtime.executor import Executor
     from graphopt.tuner.operands import Operands
 
-    operands, times = Operands(problem.gemm, problem.m, timer.device), []
+    operands, times = Operands(case.gemm, case.m, timer.device), []
 
     def watch(_: Launch, __: object, work: Work) -> None:
         times.append(timer.seconds(work))
@@ -140,4 +139,4 @@ def _measured(
         ):
             yield candidate.tiles, sum(times)
         else:
-            _log.warning("%s gives wrong results for %s", candidate.tiles, problem.gemm)
+            _log.warning("%s gives wrong results for %s", candidate.tiles, case.gemm)

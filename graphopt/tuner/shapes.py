@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from graphopt.lowering.plan import Plan, Task
+from graphopt.plan.steps import KernelStep, Plan
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.table_files import with_architecture
 from graphopt.rocm.tables import Gemm, Row
@@ -14,7 +14,7 @@ DYNAMIC_M = tuple(2**power for power in range(4, 13))
 """Padding takes every M up to the last of these to one of them."""
 
 
-class Problem(NamedTuple):
+class TuningCase(NamedTuple):
     gpu: Gpu
     gemm: Gemm
     m: int
@@ -25,17 +25,17 @@ class Problem(NamedTuple):
         return self.gpu.arch, self.gpu.compute_units, self.gemm, self.m
 
 
-def products_of(plan: Plan, sizes: Sequence[int]) -> Iterator[tuple[Problem, Task]]:
+def products_of(plan: Plan, sizes: Sequence[int]) -> Iterator[tuple[TuningCase, KernelStep]]:
     """`sizes` are the values of a dynamic M."""
-    for task in plan.tasks:
-        if task.gemm is not None and task.schedules and task.measure != 0:
-            for m in [task.measure] if isinstance(task.measure, int) else sizes or DYNAMIC_M:
-                yield Problem(plan.gpu, task.gemm, m), task
+    for step in plan.kernel_steps:
+        if step.gemm is not None and step.schedules and step.measure != 0:
+            for m in [step.measure] if isinstance(step.measure, int) else sizes or DYNAMIC_M:
+                yield TuningCase(plan.gpu, step.gemm, m), step
 
 
-def listed_problems(rows: Sequence[Row], gpus: Sequence[Gpu]) -> list[Problem]:
+def listed_problems(rows: Sequence[Row], gpus: Sequence[Gpu]) -> list[TuningCase]:
     """Every shape for each of `gpus`, whichever GPU its row is about."""
-    return list(dict.fromkeys(Problem(gpu, x.gemm_on(gpu), x.m) for gpu in gpus for x in rows))
+    return list(dict.fromkeys(TuningCase(gpu, x.gemm_on(gpu), x.m) for gpu in gpus for x in rows))
 
 
 def listed_times(rows: Iterable[Row]) -> dict[tuple[str, int, Gemm, int], float]:

@@ -6,18 +6,18 @@ import pytest
 
 import graphopt
 from graphopt.accuracy.compare import USUAL, compare
-from graphopt.accuracy.inputs import Wishes
+from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.reference import Reference
 from graphopt.parsers.onnx import read_proto
-from graphopt.passes import cleanup
 from graphopt.passes.rules import RULES
+from graphopt.passes.transforms import cleanup
 from tests.support import MODELS, assert_equivalent, operators, parse
 
 
 def feeds(text, **weights):
     model = read_proto(parse(text, **weights))
     return [
-        case.feed for case in Reference(None, model, USUAL).start(model, None, Wishes()).cases()
+        case.feed for case in Reference(None, model, USUAL).start(model, None, InputSpec()).cases()
     ]
 
 

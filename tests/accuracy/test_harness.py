@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import graphopt
-from graphopt.lowering.ops import LOWERINGS
+from graphopt.lowering.frontend.ops import LOWERINGS
 from graphopt.passes.rules import RULES
 from graphopt.testing import assert_equivalent
 from tests.support import MODELS, ROOT, make_feed, operators, parse, run

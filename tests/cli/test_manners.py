@@ -15,7 +15,7 @@ from tests.support import MODELS, parse
 CONVNET = MODELS / "convnet.onnx"
 INTERRUPTED_WHILE_WRITING = """import signal, sys
 from graphopt.cli.main import run
-from graphopt.ir.saving import StagedModel
+from graphopt.ir.io.saving import StagedModel
 StagedModel.commit = lambda _: signal.raise_signal(signal.SIGINT)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run()"""

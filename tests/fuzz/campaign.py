@@ -23,11 +23,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
 import graphopt
-from graphopt.ir.serialize import to_proto
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
-from graphopt.passes.options import Options
+from graphopt.passes.engine.options import Options
+from graphopt.passes.engine.rule import Exactness
 from graphopt.passes.pipeline import optimize_in_place
-from graphopt.passes.rule import Exactness
 from graphopt.passes.rules import RULES
 from tests.emulator import emulated
 from tests.fuzz.mutants import Mutant, rule_cases

@@ -28,10 +28,10 @@ from unittest.mock import ANY, patch
 import onnx
 
 import graphopt
+from graphopt.bundle.reading import Bundle
 from graphopt.parsers.tensorflow import variables
 from graphopt.parsers.tensorflow.schema import message
 from graphopt.rocm.table_files import read_rows
-from graphopt.runtime.bundle import Bundle
 from tests.fuzz.mutants import rule_cases
 from tests.support import MODELS, ROOT, parse
 

@@ -7,9 +7,9 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import graphopt
-from graphopt.lowering import tasks
-from graphopt.lowering.tuning.candidates import candidates
-from graphopt.lowering.tuning.choice import Choice
+from graphopt.accuracy.inputs.sizes import candidates
+from graphopt.lowering.schedule import variants
+from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.toolchain import compile_kernel
 from tests.fuzz.random_graphs import Generator
@@ -149,7 +149,7 @@ def any_tilings(seed):
         whole = [tiles for tiles in options if tiles.split == 1]
         return (Choice(rng.choice(rng.choice([split or whole, whole])), None, 8),)
 
-    return patch.object(tasks, "choose", choose)
+    return patch.object(variants, "choose", choose)
 
 
 def check_network(seed, arch=None):

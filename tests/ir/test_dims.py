@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphopt.ir import dims
-from graphopt.ir.dims import (
+from graphopt.ir.symbolic import dims
+from graphopt.ir.symbolic.dims import (
     ShapeConflict,
     at_most,
     broadcast,
@@ -15,7 +15,7 @@ from graphopt.ir.dims import (
     settle,
     symbol,
 )
-from graphopt.ir.polynomial import Expr, divide_exactly, evaluate, high, low
+from graphopt.ir.symbolic.polynomial import Expr, divide_exactly, evaluate, high, low
 
 N, M = symbol("n"), symbol("m")
 # Each operation, on sizes and on plain integers. Divisors are made positive.

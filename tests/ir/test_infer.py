@@ -1,8 +1,8 @@
 import onnx
 import pytest
 
-from graphopt.ir.infer import analyze
-from graphopt.ir.polynomial import atom_of, evaluate, symbols_of
+from graphopt.inference import analyze
+from graphopt.ir.symbolic.polynomial import atom_of, evaluate, symbols_of
 from graphopt.parsers.onnx import read_proto
 from tests.fuzz.random_graphs import Generator
 from tests.support import MAX, feeds_for, parse, runner

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.ir import saving, weights
+from graphopt.ir.io import saving, weights
 from tests.support import assert_equivalent, parse
 
 

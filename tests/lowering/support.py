@@ -1,6 +1,6 @@
 import graphopt
-from graphopt.lowering.access import typical
-from graphopt.lowering.planner import planner_for
+from graphopt.compiler import planner_for
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
 from graphopt.runtime.launchers.choice import has_gpu, using_launcher
@@ -14,12 +14,16 @@ def plan_of(model, gpu=DEFAULT_GPU, fits=None):
 
 def kinds(model):
     """What each launch is, in order."""
-    return " ".join(task.general.kernel.name.partition("_")[0] for task in plan_of(model).tasks)
+    return " ".join(
+        step.general.kernel.name.partition("_")[0] for step in plan_of(model).kernel_steps
+    )
 
 
 def launches_of(model, gpu=DEFAULT_GPU, fits=None):
     """At ordinary sizes."""
-    return [launch for task in plan_of(model, gpu, fits).tasks for launch in task.pick(typical)]
+    return [
+        launch for step in plan_of(model, gpu, fits).kernel_steps for launch in step.pick(typical)
+    ]
 
 
 def programs_of(model, fallback=False):

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.ir.dims import symbol
-from graphopt.ir.polynomial import evaluate, symbols_of
-from graphopt.lowering.indexing import Var, flatten, unflatten
+from graphopt.ir.symbolic.dims import symbol
+from graphopt.ir.symbolic.polynomial import evaluate, symbols_of
+from graphopt.lowering.loop_ir.indexing import Var, flatten, unflatten
 from tests.fuzz.random_networks import NetworkGenerator, check_network
 from tests.lowering.support import assert_kernels_agree, kinds, plan_of
 from tests.support import MODELS, assert_same, parse, run
@@ -76,8 +76,8 @@ def test_a_residual_block_is_its_convolutions_alone_and_runs_in_nhwc():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_kernel_reads_what_it_writes(seed):
-    for task in plan_of(NetworkGenerator(seed).generate()).tasks:
-        assert all(set(launch.reads).isdisjoint(launch.writes) for launch in task.launches)
+    for step in plan_of(NetworkGenerator(seed).generate()).kernel_steps:
+        assert all(set(launch.reads).isdisjoint(launch.writes) for launch in step.launches)
 
 
 @pytest.mark.parametrize("seed", range(80))

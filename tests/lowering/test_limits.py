@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from graphopt import ops
-from graphopt.lowering.access import typical
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.rocm import limits
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from graphopt.rocm.toolchain import assembly_of, compile_kernel
@@ -21,8 +21,8 @@ from tests.support import assert_same, make_feed, parse, run
 @pytest.mark.parametrize("rows", ["float[4, 200000000]", "float16[4, 300000000]", "float[4, N]"])
 def test_a_kernel_for_more_than_2_gib_has_no_buffer_access(rows, arch):
     model = parse(f"({rows} x) => (y) {{ y = ReduceSum(x, one) }}", one=np.int64([1]))
-    (task,) = plan_of(model, GPUS[arch]).tasks
-    (launch,) = task.pick(lambda size: typical(size, 200_000_000))
+    (step,) = plan_of(model, GPUS[arch]).kernel_steps
+    (launch,) = step.pick(lambda size: typical(size, 200_000_000))
     assert not re.search(
         "buffer_(load|store)", assembly_of(compile_kernel(launch.kernel, GPUS[arch]))
     )
@@ -30,15 +30,15 @@ def test_a_kernel_for_more_than_2_gib_has_no_buffer_access(rows, arch):
 
 @pytest.mark.parametrize("shape", ["80000000, 8, 8", "100000000, 2, 2", "N, 2, 2"])
 def test_no_axis_of_a_grid_has_too_many_work_items(shape):
-    (task,) = plan_of(
+    (step,) = plan_of(
         parse(f"(float16[{shape}] a, float16[{shape}] b) => (y) {{ y = MatMul(a, b) }}")
-    ).tasks
-    (launch,) = task.pick(size := lambda dim: typical(dim, 100_000_000))
+    ).kernel_steps
+    (launch,) = step.pick(size := lambda dim: typical(dim, 100_000_000))
     across, down, _ = limits.grid_of(size(launch.programs), launch.kernel.num_warps)
     assert across * launch.kernel.num_warps * 64 < 2**32
     assert across * down >= size(launch.programs)
     assert "program_id(1)" in launch.kernel.source
-    assert "N" in shape or not task.schedules
+    assert "N" in shape or not step.schedules
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,15 @@ import onnx_ir as ir
 import pytest
 
 import graphopt
-from graphopt.lowering.access import typical
-from graphopt.lowering.loop_ir import FLOAT8S
-from graphopt.lowering.planner import planner_for
+from graphopt.compiler import Settings, make_program, planner_for
+from graphopt.ir.dtypes import FLOAT8S
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.tables import Gemm
 from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits
-from graphopt.runtime.compiling import Settings, make_program
-from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.launchers.choice import using_launcher
 from graphopt.runtime.launchers.interpreter import Interpreter
+from graphopt.tuner.gemm_graphs import gemm_model
 from tests.emulator import emulated
 from tests.lowering.support import assert_kernels_agree, plan_of
 from tests.support import assert_same, parse, run
@@ -124,16 +123,18 @@ def test_every_code_keeps_its_value_on_each_kind_of_matrix_instruction(on, arch,
 )
 def test_a_quantized_product_is_native_wide_and_spills_nothing(arch, a, b, instruction):
     gemm, gpu = Gemm(512, 7168, a, b, "plain" if b == "int4" else "blockscale"), GPUS[arch]
-    (task,) = planner_for(gemm_model(gemm, rows_a_scale=128), fallback=False).plan(gpu, fits).tasks
-    assert all(fits(launch.kernel, gpu) for launch in task.launches)
-    for schedule in task.schedules:
+    (step,) = (
+        planner_for(gemm_model(gemm, rows_a_scale=128), fallback=False).plan(gpu, fits).kernel_steps
+    )
+    assert all(fits(launch.kernel, gpu) for launch in step.launches)
+    for schedule in step.schedules:
         text = assembly_of(compile_kernel(schedule.launches[0].kernel, gpu))
         assert re.search(instruction, text)
         assert not re.search(r"_load_(u|s)byte|_load_(d16_)?[ui]8", text)
 
 
 def gemms(model):
-    return [task.gemm and task.gemm[2:] for task in plan_of(model).tasks]
+    return [step.gemm and step.gemm[2:] for step in plan_of(model).kernel_steps]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +214,6 @@ def test_matmul_nbits_agrees_with_onnx_runtime(bits, k, block, zeros):
         packed=RNG.integers(256, size=(19, -(-blocks * bits // 8)), dtype=np.uint8),
         floats=(19, blocks),
     )
-    (task,) = plan_of(model).tasks
-    assert task.pick(typical)[0].kernel.name.startswith("gemm")
+    (step,) = plan_of(model).kernel_steps
+    assert step.pick(typical)[0].kernel.name.startswith("gemm")
     assert_kernels_agree(model, (2, 3))

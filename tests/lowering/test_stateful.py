@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.lowering.access import typical
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.toolchain import assembly_of, compile_kernel, fits
 from tests.lowering.support import assert_kernels_agree, kinds, plan_of
@@ -151,13 +151,13 @@ def test_a_written_out_causal_convolution_is_one_launch(history):
 
 @pytest.mark.parametrize("gpu", AMD, ids=lambda gpu: gpu.arch)
 def test_qwens_sizes_fit_and_only_a_prefill_takes_matrix_instructions(gpu):
-    (task,) = plan_of(
+    (step,) = plan_of(
         recurrence(heads=(16, 16, 16), size=(128, 128), gates=(16, 16)), gpu, fits
-    ).tasks
-    (conv,) = plan_of(convolution(), gpu, fits).tasks
-    assert all(fits(launch.kernel, gpu) for launch in (*task.launches, *conv.launches))
+    ).kernel_steps
+    (conv,) = plan_of(convolution(), gpu, fits).kernel_steps
+    assert all(fits(launch.kernel, gpu) for launch in (*step.launches, *conv.launches))
     for length, multiplies in ((1, False), (500, True)):
-        (launch,) = task.pick(lambda size, length=length: typical(size, length))
+        (launch,) = step.pick(lambda size, length=length: typical(size, length))
         assert (
             bool(re.search("v_mfma|v_wmma", assembly_of(compile_kernel(launch.kernel, gpu))))
             == multiplies

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from graphopt.lowering.planner import planner_for
-from graphopt.lowering.tuning.roofline import LAUNCH_SECONDS, launch_seconds, least_seconds
+from graphopt.compiler import planner_for
+from graphopt.lowering.templates.common.roofline import LAUNCH_SECONDS, least_seconds
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from tests.lowering.support import assert_kernels_agree, launches_of, plan_of
@@ -43,8 +43,8 @@ def test_no_estimate_beats_the_roofline_or_an_empty_launch(gpu, sizes):
 
 
 def test_a_dynamic_size_gets_tiles_for_each_range():
-    (task,) = plan_of(product("M", 4096, 4096)).tasks
-    small, *_, large = (schedule.launches[0].tiles for schedule in task.schedules)
+    (step,) = plan_of(product("M", 4096, 4096)).kernel_steps
+    small, *_, large = (schedule.launches[0].tiles for schedule in step.schedules)
     assert small.rows < large.rows
 
 
@@ -71,9 +71,9 @@ def test_pooling_is_sized_for_the_compute_units():
 
 def test_a_tiling_that_the_compiler_refuses_makes_way_for_the_next():
     planner = planner_for(read_proto(product(2048, 2048, 2048)), fallback=False)
-    (best,) = next(planner.plan(DEFAULT_GPU).tasks).pick(int)
+    (best,) = next(planner.plan(DEFAULT_GPU).kernel_steps).pick(int)
     plan = planner.plan(DEFAULT_GPU, lambda kernel, _: kernel.source != best.kernel.source)
-    (second,) = next(plan.tasks).pick(int)
+    (second,) = next(plan.kernel_steps).pick(int)
     assert second.tiles != best.tiles
     assert second.kernel.promises
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from graphopt import ops
-from graphopt.ir.extras import copy_model
-from graphopt.lowering.planner import planner_for
+from graphopt.compiler import planner_for
+from graphopt.ir.io.extras import copy_model
 from graphopt.ops import programs
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.toolchain import fits
@@ -52,5 +52,5 @@ def test_nothing_spills(call, monkeypatch):
         for gpu in (gpu for gpu in GPUS.values() if gpu.backend == "hip"):
             plan = planner.plan(gpu, fits)
             assert all(fits(kernel, gpu) for kernel in plan.kernels.values())
-            assert all(task.schedules or task.checks for task in plan.tasks)
+            assert all(step.schedules or step.checks for step in plan.kernel_steps)
     assert models

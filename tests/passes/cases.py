@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 import onnx
 import pytest
 
-from graphopt.ir.serialize import to_proto
+from graphopt.backend import prepare
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
-from graphopt.passes.driver import Driver
-from graphopt.passes.options import Options
-from graphopt.passes.pipeline import finish, prepare
-from graphopt.passes.rule import Exactness
+from graphopt.passes.engine.driver import Driver
+from graphopt.passes.engine.options import Options
+from graphopt.passes.engine.rule import Exactness
+from graphopt.passes.engine.trace import Trace
 from graphopt.passes.rules import RULES
-from graphopt.passes.trace import Trace
+from graphopt.passes.transforms.rewriting import finish
 from tests.support import assert_equivalent, operators, parse
 
 SUPPORT = ("lift_constant", "known_integers", "fold_constants")

@@ -4,9 +4,9 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 import graphopt
-from graphopt.ir.serialize import to_proto
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
-from graphopt.passes.options import Options
+from graphopt.passes.engine.options import Options
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.rules import RULES
 from tests.fuzz.mutants import rule_cases

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from graphopt import GraphoptError
-from graphopt.lowering.planner import planner_for
+from graphopt.compiler import planner_for
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from graphopt.rocm.tables import Gemm, Row, Table
@@ -99,8 +99,8 @@ def test_a_real_spill_is_seen_on_nvidias_gpus_too():
     table = Table(
         [Row("sm90", 132, 512, Gemm(512, 512, "float32", "float32"), (128, 128, 16, 1, 1, 1), 1)]
     )
-    (task,) = planner_for(read_proto(model), fallback=False).plan(gpu, None, table).tasks
-    assert resources_of(compile_kernel(task.pick(int)[0].kernel, gpu)).spilled_vgprs
+    (step,) = planner_for(read_proto(model), fallback=False).plan(gpu, None, table).kernel_steps
+    assert resources_of(compile_kernel(step.pick(int)[0].kernel, gpu)).spilled_vgprs
 
 
 def test_a_failure_of_the_compiler_names_the_kernel():

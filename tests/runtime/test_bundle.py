@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import graphopt
+from graphopt.bundle.archive import Archive
+from graphopt.bundle.reading import Bundle
 from graphopt.cli.main import main
-from graphopt.lowering import planner, tasks
+from graphopt.lowering.schedule import planner, variants
 from graphopt.rocm.gpus import GPUS
-from graphopt.runtime.archive import Archive
-from graphopt.runtime.bundle import Bundle
 from tests.emulator import emulated
 from tests.support import MODELS, ROOT, assert_same, make_feed, parse, run
 
@@ -195,7 +195,7 @@ def test_the_interpreter_executes_the_stored_plan_of_the_bundles_own_target(
 
 
 def test_a_later_generator_still_runs_the_bundle(built, monkeypatch, caplog, no_gpu):
-    monkeypatch.setattr(tasks, "_NAME_DIGITS", 11)
+    monkeypatch.setattr(variants, "_NAME_DIGITS", 11)
     assert_encodes(graphopt.compile(built, backend="triton"))
     assert "generates other ones" in caplog.text
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import graphopt
-from graphopt.runtime.generation import Sampling
+from graphopt.generation.sampling import Sampling
 from tests.support import MODELS, assert_same, make_feed, parse, run
 
 HYBRID, STORED = MODELS / "hybrid.onnx", dict(np.load(MODELS / "hybrid.npz"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphopt
-from graphopt.lowering import plan
+from graphopt.plan import steps
 from graphopt.rocm.toolchain import Kernel
 from graphopt.runtime import executor
 from graphopt.runtime.launchers.interpreter import Interpreter
@@ -86,16 +86,16 @@ def test_a_broken_promise_selects_the_general_kernel(monkeypatch):
     recorder, aligned, shifted = Recorder(), torch.ones(2, 4), torch.ones(9)[1:].view(2, 4)
     run = executor.Executor(plan_of(ADD), recorder).run
     results = [run({"x": aligned, "v": aligned}), run({"x": aligned, "v": shifted})]
-    monkeypatch.setattr(plan, "SMALL_LIMIT", 32)
+    monkeypatch.setattr(steps, "SMALL_LIMIT", 32)
     results.append(run({"x": aligned, "v": aligned}))
     assert [name.endswith("_general") for name in recorder.names] == [False, True, True]
     assert all(torch.equal(result["y"], 2 * aligned) for result in results)
 
 
 def test_a_tensor_that_is_sure_to_pass_2_gib_has_only_the_general_kernel():
-    (task,) = plan_of(parse("(float[65536, 65536] x) => (y) { y = Neg(x) }")).tasks
-    assert not task.schedules
-    assert "tl.int64" in task.general.kernel.source
+    (step,) = plan_of(parse("(float[65536, 65536] x) => (y) { y = Neg(x) }")).kernel_steps
+    assert not step.schedules
+    assert "tl.int64" in step.general.kernel.source
 
 
 def test_an_index_past_32_bits_is_computed_in_64(compiled):

@@ -6,16 +6,15 @@ import pytest
 import torch
 
 import graphopt
-from graphopt.lowering.access import typical
-from graphopt.lowering.planner import planner_for
+from graphopt.compiler import Settings, make_program, planner_for
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
 from graphopt.rocm.table_files import add_rows, read_rows
 from graphopt.rocm.tables import Gemm, Row, Table
-from graphopt.runtime.compiling import Settings, make_program
-from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.launchers.interpreter import Interpreter
 from graphopt.tuner import operands, search
+from graphopt.tuner.gemm_graphs import gemm_model
 from tests.support import assert_same, make_feed, parse, run
 
 MODEL = parse("(float[B, S, 96] x) => (y) { p = MatMul(x, w) y = Relu(p) }", w=(96, 40))
@@ -35,7 +34,7 @@ def model(tmp_path):
 def test_a_dynamic_m_dispatches_among_the_rows_and_the_cost_model(model):
     planner = planner_for(read_proto(MODEL), fallback=False)
     (tuned,), (plain,) = (
-        planner.plan(DEFAULT_GPU, None, table).tasks for table in (Table(ROWS), None)
+        planner.plan(DEFAULT_GPU, None, table).kernel_steps for table in (Table(ROWS), None)
     )
     for m in range(1, 70):
         wanted = (
@@ -55,10 +54,12 @@ def test_a_dynamic_m_dispatches_among_the_rows_and_the_cost_model(model):
 
 def test_a_static_m_takes_its_padded_row():
     static = parse("(float[20, 96] x) => (y) { y = MatMul(x, w) }", w=(96, 40))
-    (task,) = (
-        planner_for(read_proto(static), fallback=False).plan(DEFAULT_GPU, None, Table(ROWS)).tasks
+    (step,) = (
+        planner_for(read_proto(static), fallback=False)
+        .plan(DEFAULT_GPU, None, Table(ROWS))
+        .kernel_steps
     )
-    assert task.pick(typical)[0].tiles == ROWS[1].tiles
+    assert step.pick(typical)[0].tiles == ROWS[1].tiles
     feed = make_feed(static, [1])
     program = make_program(read_proto(static), Settings(tuned=lambda: Table(ROWS)))
     assert_same([program.run(feed)["y"]], run(static, feed))
@@ -183,7 +184,8 @@ def test_merge_writes_the_clean_table_and_leaves_its_inputs(tmp_path, command):
 def test_each_kind_of_product_has_a_graph_that_tables_know_by_its_name(kinds):
     gemm = Gemm(24, 300, *kinds)
     assert [
-        task.gemm for task in planner_for(gemm_model(gemm), fallback=False).plan(DEFAULT_GPU).tasks
+        step.gemm
+        for step in planner_for(gemm_model(gemm), fallback=False).plan(DEFAULT_GPU).kernel_steps
     ] == [gemm]
     given = operands.Operands(gemm, 5, torch.device("cpu"))
     result = make_program(gemm_model(gemm), Settings(fallback=False)).run(given.feed)["y"]

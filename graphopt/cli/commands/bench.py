@@ -6,14 +6,14 @@ from argparse import Namespace
 from dataclasses import asdict, astuple
 
 from graphopt import timing
-from graphopt.cli.common import Outcome, feed_of, source_of
+from graphopt.cli.common import Reply, feed_of, source_of
 from graphopt.cli.display import table
 from graphopt.errors import about, printable
 from graphopt.notation import amount
 from graphopt.rocm.gpus import gpu_named
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     feed, gpu = feed_of(arguments), gpu_named(arguments.arch) if arguments.arch else None
     with about(arguments.model):
         timings = timing.bench(source_of(arguments), feed, gpu, arguments.seconds)
@@ -34,4 +34,4 @@ def main(arguments: Namespace) -> Outcome:
         ),
         *(f"Note: {note}." for note in timings.notes),
     ]
-    return Outcome("\n\n".join(blocks), asdict(timings))
+    return Reply("\n\n".join(blocks), asdict(timings))

@@ -5,29 +5,31 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from graphopt.accuracy.checking import Request, run_check
+from graphopt.accuracy.blame.reducing import paths_for
+from graphopt.accuracy.checking import CheckRequest, run_check
 from graphopt.accuracy.compare import Tolerance
-from graphopt.accuracy.inputs import Wishes
-from graphopt.accuracy.reducing import paths_for
-from graphopt.cli.common import Outcome, check_data, feed_of, require_distinct, source_of, wrote
+from graphopt.accuracy.inputs.generated import InputSpec
+from graphopt.cli.common import Reply, check_data, feed_of, require_distinct, source_of, wrote
 from graphopt.cli.display import paint
 from graphopt.parsers.source import Source
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     for path in paths_for(arguments.reduce) if arguments.reduce else ():
         require_distinct(path, arguments.feed)
     sizes = dict(arguments.input_shape), dict(arguments.dim)
-    wishes = Wishes(feed_of(arguments) or {}, *sizes, dict(arguments.range), arguments.seed)
+    input_spec = InputSpec(feed_of(arguments) or {}, *sizes, dict(arguments.range), arguments.seed)
     tolerance = Tolerance(dict(arguments.rtol) or None, dict(arguments.atol) or None)
     is_cut = arguments.inputs or arguments.outputs
     source = source_of(arguments) if is_cut else Source(arguments.model, arguments.signature)
     other = arguments.other and Source(arguments.other)
     sides = source, other, arguments.backend, arguments.reference, arguments.ort_opt_level
-    result = run_check(Request(*sides, wishes, tolerance, arguments.float64, arguments.reduce))
+    result = run_check(
+        CheckRequest(*sides, input_spec, tolerance, arguments.float64, arguments.reduce)
+    )
     marks = {True: paint("ok     ", "green"), False: paint("DIFFERS", "red")}
     lines = [f"{marks[output.ok]} {output}" for output in result.outputs]
     lines.append(f"Checked: {result}." if result.ok else "The results differ.")
     lines += [f"First at {result.culprit}."] * (result.culprit is not None)
     lines += [wrote(Path(path)) for path in result.reduced]
-    return Outcome("\n".join(lines), check_data(result), result.ok, is_receipt=result.ok)
+    return Reply("\n".join(lines), check_data(result), result.ok, is_receipt=result.ok)

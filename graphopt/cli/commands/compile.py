@@ -6,26 +6,29 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from graphopt.cli.common import Outcome, reporting, require_distinct, sized_model, wrote
+from graphopt.bundle.building import build_bundle
+from graphopt.cli.common import Reply, reporting, require_distinct, sized_model, wrote
 from graphopt.cli.display import table
+from graphopt.dump import Dump
 from graphopt.errors import about
 from graphopt.notation import counted
 from graphopt.parsers.source import Source
-from graphopt.passes.trace import Trace
+from graphopt.passes.engine.trace import Trace
 from graphopt.rocm import table_files
 from graphopt.rocm.targets import targets
-from graphopt.runtime.building import build_bundle
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     output = arguments.output or Path(arguments.model.absolute().name).with_suffix(".gopt")
     require_distinct(output, arguments.model, *arguments.table)
     gpus, tuned = targets(arguments.arch), table_files.load_table(arguments.model, arguments.table)
-    trace = Trace(sketches={} if arguments.report else None)
+    trace = Trace(
+        diffs={} if arguments.report else None, dump=arguments.dump and Dump(arguments.dump)
+    )
     with reporting(arguments.report, output, arguments.model, *arguments.table) as page:
         with about(arguments.model):
             Source(arguments.model).require_apart(output)
-            how = {"dump": arguments.dump, "jobs": arguments.jobs, "trace": trace}
+            how = {"jobs": arguments.jobs, "trace": trace}
             build = build_bundle(sized_model(arguments), gpus, output, tuned, **how)
         if page:
             from graphopt.report.kernels import compiler_report
@@ -45,4 +48,4 @@ def main(arguments: Namespace) -> Outcome:
         )
         blocks.append(f"{table(rows)}\n{totals}\n")
     data = {"output": str(output), "targets": build.targets}
-    return Outcome("\n".join([*blocks, wrote(output, arguments.report)]), data, is_receipt=True)
+    return Reply("\n".join([*blocks, wrote(output, arguments.report)]), data, is_receipt=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from graphopt.cli.common import Outcome
+from graphopt.cli.common import Reply
 from graphopt.cli.display import table
 from graphopt.errors import printable
 from graphopt.rocm.advice import advise
@@ -13,15 +13,15 @@ from graphopt.runtime.launchers.choice import has_gpu
 from graphopt.version import __version__
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     installed = _installed()
     if not arguments.run:
         return installed
     tried = _tried()
-    return Outcome(f"{installed.text}\n\n{tried.text}", installed.data | tried.data, tried.ok)
+    return Reply(f"{installed.text}\n\n{tried.text}", installed.data | tried.data, tried.ok)
 
 
-def _installed() -> Outcome:
+def _installed() -> Reply:
     found, lacking = inspect_machine(Machine()), missing_build_tool(Machine())
     advice, (rocms, gpus, torch, triton) = advise(found), found
     places = (
@@ -50,12 +50,12 @@ def _installed() -> Outcome:
         "triton": triton and triton._asdict(),
         "missing_build_tool": lacking,
     }
-    return Outcome("\n".join(lines), data | advice._asdict())
+    return Reply("\n".join(lines), data | advice._asdict())
 
 
-def _tried() -> Outcome:
+def _tried() -> Reply:
     if not has_gpu():
-        return Outcome("Nothing was run, since torch sees no GPU.", {"trials": []}, ok=False)
+        return Reply("Nothing was run, since torch sees no GPU.", {"trials": []}, ok=False)
     from graphopt.trials.remedies import remedy
     from graphopt.trials.running import run_trials
 
@@ -77,4 +77,4 @@ def _tried() -> Outcome:
         ]
     lines += ["", f"{len(findings) - len(failures)} of {len(findings)} trials pass."]
     trials = [x._asdict() | {"remedy": remedy(x) if x.fault else None} for x in findings]
-    return Outcome("\n".join(lines), {"trials": trials}, ok=not failures)
+    return Reply("\n".join(lines), {"trials": trials}, ok=not failures)

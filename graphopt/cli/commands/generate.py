@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from graphopt import api, progress
-from graphopt.cli.common import Outcome, source_of
+from graphopt.cli.common import Reply, source_of
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, printable, quote
 
 _END_KEYS = ("eos_token_id", "eos_token")
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     path = arguments.tokenizer or arguments.model.with_name("tokenizer.json")
     tokenizer = _tokenizer(path := path / "tokenizer.json" if path.is_dir() else path)
     prompt = tokenizer.encode(arguments.prompt).ids
@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> Outcome:
     text = _continuation(tokenizer, prompt, tokens, stop)
     rate = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else None
     data = {"text": text, "tokens": tokens, "backend": program.backend, "tokens_a_second": rate}
-    return Outcome(_harmless(text[len(shown) :]), data)
+    return Reply(_harmless(text[len(shown) :]), data)
 
 
 def _continuation(tokenizer: Any, prompt: list[int], tokens: list[int], stop: list[int]) -> str:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphopt.cli.common import Outcome, interface_of, sized_model
+from graphopt.bundle.reading import Bundle, is_bundle
+from graphopt.cli.common import Reply, interface_of, sized_model
 from graphopt.cli.display import table
 from graphopt.errors import about, printable
 from graphopt.inspection.summary import Port, Summary, summarize
 from graphopt.notation import amount, counted
-from graphopt.runtime.bundle import Bundle, is_bundle
 
 _ABSENT = "-"
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     paths = [path for path in (arguments.model, arguments.other) if path]
     summaries, targets = [], []
     for path in paths:
@@ -50,7 +50,7 @@ def main(arguments: Namespace) -> Outcome:
         {"path": str(path), **asdict(summary), "gpus": built_for}
         for path, summary, built_for in zip(paths, summaries, targets)
     ]
-    return Outcome("\n".join([table(rows), *[""] * bool(notes), *notes]), {"models": models})
+    return Reply("\n".join([table(rows), *[""] * bool(notes), *notes]), {"models": models})
 
 
 def _read(arguments: Namespace, path: Path) -> tuple[ir.Model, list[str]]:

@@ -6,10 +6,10 @@ import logging
 from argparse import Namespace
 from dataclasses import replace
 
-from graphopt.accuracy.inputs import Wishes
-from graphopt.accuracy.verified import Job, Optimized, optimize_verified
+from graphopt.accuracy.inputs.generated import InputSpec
+from graphopt.accuracy.verified import Optimized, OptimizeRequest, optimize_verified
 from graphopt.cli.common import (
-    Outcome,
+    Reply,
     check_data,
     feed_of,
     interface_of,
@@ -25,16 +25,16 @@ from graphopt.ir.census import by_change, census_of
 from graphopt.ir.nodes import opset_of
 from graphopt.notation import amount, counted
 from graphopt.parsers.source import Source
-from graphopt.passes.options import Options
+from graphopt.passes.engine.options import Options
 
 _log = logging.getLogger("graphopt")
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     require_distinct(arguments.output, arguments.feed)
-    job = _job(arguments)
+    request = _request(arguments)
     with reporting(arguments.report, arguments.output, arguments.model, arguments.feed) as page:
-        result = optimize_verified(job)
+        result = optimize_verified(request)
         if page:
             from graphopt.report.rewrites import optimizer_report
 
@@ -45,10 +45,10 @@ def main(arguments: Namespace) -> Outcome:
     if defaults and not arguments.mutable_initializer:
         weights = counted(defaults, "weight")
         _log.info("the inputs include %s, which no rule may touch without --freeze", weights)
-    return _outcome(arguments, job, result)
+    return _outcome(arguments, request, result)
 
 
-def _job(arguments: Namespace) -> Job:
+def _request(arguments: Namespace) -> OptimizeRequest:
     options = Options(
         target=arguments.target,
         opset=arguments.opset,
@@ -56,25 +56,26 @@ def _job(arguments: Namespace) -> Job:
         fast_math=arguments.fast_math,
         skip=frozenset(arguments.skip),
     )
-    job = Job(
+    request = OptimizeRequest(
         Source(arguments.model, arguments.signature),
         options,
         replace(interface_of(arguments), freeze=arguments.freeze),
         not arguments.no_check,
-        Wishes(feed_of(arguments) or {}),
+        InputSpec(feed_of(arguments) or {}),
         output=arguments.output,
-        sketches=arguments.report is not None,
+        diffs=arguments.report is not None,
+        dump=arguments.dump,
     )
     ends = {"inputs": arguments.inputs, "outputs": arguments.outputs}  # They may name types.
-    asked = amended(job, ends | peer_options(arguments), flag_of)
+    asked = amended(request, ends | peer_options(arguments), flag_of)
     if arguments.no_check:
-        is_checking = asked.wishes != job.wishes or asked.tolerance != job.tolerance
+        is_checking = asked.input_spec != request.input_spec or asked.tolerance != request.tolerance
         if is_checking or arguments.model_check or arguments.check_n:
             raise GraphoptError("--no-check contradicts the other arguments, which ask for a check")
     return asked
 
 
-def _outcome(arguments: Namespace, job: Job, result: Optimized) -> Outcome:
+def _outcome(arguments: Namespace, request: OptimizeRequest, result: Optimized) -> Reply:
     before, after = result.before, census_of(result.model)
     operators, nodes = by_change(before, after), (before.operators.total(), after.operators.total())
     rows = [
@@ -88,7 +89,7 @@ def _outcome(arguments: Namespace, job: Job, result: Optimized) -> Outcome:
         verdict = f"{paint('Checked:', 'green')} {result.check}."
     else:
         verdict = f"{paint('UNCHECKED:', 'yellow')} {unchecked}"
-    if result.check and job.source.tensorflow:
+    if result.check and request.source.tensorflow:
         verdict += " The reference is the unoptimized conversion, not TensorFlow."
     data = {
         "output": str(arguments.output),
@@ -101,4 +102,4 @@ def _outcome(arguments: Namespace, job: Job, result: Optimized) -> Outcome:
         "left_out": [{"rule": step.rule, "node": step.node} for step in result.left_out],
     }
     text = f"{table(rows)}\n\n{verdict}\n{wrote(arguments.output, arguments.report)}"
-    return Outcome(text, data, is_receipt=True)
+    return Reply(text, data, is_receipt=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import textwrap
 from argparse import Namespace
 
-from graphopt.cli.common import Outcome
+from graphopt.cli.common import Reply
 from graphopt.passes.catalog import catalog, reference_page
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     entries = catalog()
     indent = {"initial_indent": "    ", "subsequent_indent": "    "}
     text = "\n".join(
@@ -17,4 +17,4 @@ def main(arguments: Namespace) -> Outcome:
         for entry in entries
     )
     data = {"rules": [entry._asdict() for entry in entries]}
-    return Outcome(reference_page().rstrip() if arguments.markdown else text, data)
+    return Reply(reference_page().rstrip() if arguments.markdown else text, data)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from argparse import Namespace
 
 from graphopt import api
-from graphopt.cli.common import Outcome, require_distinct, source_of, wrote
+from graphopt.cli.common import Reply, require_distinct, source_of, wrote
 from graphopt.cli.display import table
 from graphopt.errors import about
 from graphopt.parsers.source import Source
 from graphopt.runtime.feeds import read_feed, write_arrays
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     require_distinct(arguments.output, arguments.model, arguments.feed)
     feed = read_feed(arguments.feed)
     with about(arguments.model):
@@ -32,4 +32,4 @@ def main(arguments: Namespace) -> Outcome:
         "outputs": outputs,
     }
     where = f"Ran on {program.backend} ({program.device})."
-    return Outcome(f"{table(rows)}\n{where}\n{wrote(arguments.output)}", data, is_receipt=True)
+    return Reply(f"{table(rows)}\n{where}\n{wrote(arguments.output)}", data, is_receipt=True)

@@ -6,26 +6,27 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from graphopt.cli.common import Outcome, require_distinct, source_of, wrote
+from graphopt.bundle.building import fitting_plans
+from graphopt.cli.common import Reply, require_distinct, source_of, wrote
 from graphopt.cli.display import table
+from graphopt.compiler import planner_for
 from graphopt.errors import GraphoptError, about, printable
-from graphopt.lowering.planner import Planner, planner_for
+from graphopt.lowering.schedule.planner import Planner
 from graphopt.rocm import table_files
+from graphopt.rocm.compile_pool import CompilePool
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 from graphopt.rocm.targets import targets
 from graphopt.rocm.toolchain import require_triton
-from graphopt.rocm.workshop import Workshop
-from graphopt.runtime.building import fitting_plans
-from graphopt.runtime.gemms import gemm_model
 from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.tuner import search, shapes
 from graphopt.tuner.explaining import explain
+from graphopt.tuner.gemm_graphs import gemm_model
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
-def main(arguments: Namespace) -> Outcome:
+def main(arguments: Namespace) -> Reply:
     if arguments.merge:
         return _merge(arguments)
     if not arguments.files:
@@ -40,27 +41,23 @@ def main(arguments: Namespace) -> Outcome:
     usual = table_files.model_table(models[0]) if len(models) == 1 else table_files.base_table()
     output = _table_to_write(arguments.output, usual)
     require_distinct(output, *models)
-    problems = shapes.listed_problems(listed, gpus)
+    cases = shapes.listed_problems(listed, gpus)
     for planner in (_planner(arguments, path) for path in models):
-        problems += [
-            x for gpu in gpus for x, _ in shapes.products_of(planner.plan(gpu), arguments.m)
-        ]
-    if not problems:
-        return Outcome("There is no product with a static N and K to tune.", {"rows": []})
-    outcomes = search.tune(
-        list(dict.fromkeys(problems)), output, arguments.candidates, arguments.jobs
-    )
+        cases += [x for gpu in gpus for x, _ in shapes.products_of(planner.plan(gpu), arguments.m)]
+    if not cases:
+        return Reply("There is no product with a static N and K to tune.", {"rows": []})
+    outcomes = search.tune(list(dict.fromkeys(cases)), output, arguments.candidates, arguments.jobs)
     times = shapes.listed_times(listed)
     rows = [
-        _problem_data(problem)
+        _problem_data(case)
         | {
             "tiles": row.tiles,
             "us": row.microseconds,
             "source": "measured" if row.measured else "modelled",
             "new": is_new,
-            "listed_us": times.get(problem.key),
+            "listed_us": times.get(case.key),
         }
-        for problem, row, is_new in outcomes
+        for case, row, is_new in outcomes
         if row is not None
     ]
     cells = [
@@ -69,7 +66,7 @@ def main(arguments: Namespace) -> Outcome:
     titles = (*_PROBLEM_TITLES, "us", "Source", "Listed us" if times else "")
     kept = sum(not row["new"] for row in rows)
     ending = f"{wrote(output)}: {len(rows) - kept} new rows, and {kept} that it had"
-    return Outcome(
+    return Reply(
         f"{table([titles, *cells])}\n\n{ending}",
         {"output": str(output), "rows": rows},
         is_receipt=True,
@@ -79,8 +76,8 @@ def main(arguments: Namespace) -> Outcome:
 _PROBLEM_TITLES = ("Product", "GPU", "M", "Tile", "Waves", "Stages", "Split")
 
 
-def _problem_data(problem: shapes.Problem) -> dict[str, Any]:
-    (gpu, gemm, m), (n, k, dtype_a, dtype_b, form) = problem, problem.gemm
+def _problem_data(case: shapes.TuningCase) -> dict[str, Any]:
+    (gpu, gemm, m), (n, k, dtype_a, dtype_b, form) = case, case.gemm
     key = {"gfx": gpu.arch, "cu_num": gpu.compute_units, "M": m, "N": n, "K": k}
     return key | {"dtype_a": dtype_a, "dtype_b": dtype_b, "form": form, "product": str(gemm)}
 
@@ -109,21 +106,21 @@ def _table_to_write(given: Path | None, usual: Path) -> Path:
     return given or usual
 
 
-def _merge(arguments: Namespace) -> Outcome:
+def _merge(arguments: Namespace) -> Reply:
     output = _table_to_write(arguments.output, table_files.base_table())
     rows = table_files.tuned_rows([*arguments.files, *arguments.table])
     if not rows and not output.exists():
         raise GraphoptError("there is no tuned row to merge")
     count = len(table_files.add_rows(output, rows))
-    return Outcome(
+    return Reply(
         f"{wrote(output)}: {count} rows", {"output": str(output), "rows": count}, is_receipt=True
     )
 
 
 def _explain(
-    arguments: Namespace, gpus: list[Gpu], models: list[Path], listed: list[shapes.Problem]
-) -> Outcome:
-    cases: list[tuple[Planner, list[Gpu], Table, list[int]]] = [
+    arguments: Namespace, gpus: list[Gpu], models: list[Path], listed: list[shapes.TuningCase]
+) -> Reply:
+    planned: list[tuple[Planner, list[Gpu], Table, list[int]]] = [
         (
             _planner(arguments, path),
             gpus,
@@ -132,18 +129,18 @@ def _explain(
         )
         for path in models
     ]
-    for gemm in dict.fromkeys(problem.gemm for problem in listed):
-        sizes = arguments.m or sorted({problem.m for problem in listed if problem.gemm == gemm})
+    for gemm in dict.fromkeys(case.gemm for case in listed):
+        sizes = arguments.m or sorted({case.m for case in listed if case.gemm == gemm})
         planner = planner_for(gemm_model(gemm), fallback=False)
-        own = list(dict.fromkeys(problem.gpu for problem in listed if problem.gemm == gemm))
-        cases.append((planner, own, table_files.load_table(None, arguments.table), sizes))
-    with Workshop(arguments.jobs) as workshop:
+        own = list(dict.fromkeys(case.gpu for case in listed if case.gemm == gemm))
+        planned.append((planner, own, table_files.load_table(None, arguments.table), sizes))
+    with CompilePool(arguments.jobs) as pool:
         rows = [
-            _problem_data(problem) | {"tiles": tiles, "reason": reason}
-            for planner, own, tuned, sizes in cases
-            for plan in fitting_plans(planner, own, tuned, workshop)
-            for problem, tiles, reason in explain(plan, tuned, sizes)
+            _problem_data(case) | {"tiles": tiles, "reason": reason}
+            for planner, own, tuned, sizes in planned
+            for plan in fitting_plans(planner, own, tuned, pool)
+            for case, tiles, reason in explain(plan, tuned, sizes)
         ]
     lines = table([_PROBLEM_TITLES, *map(_problem_cells, rows)]).splitlines()
     reasons = ["Why", *(printable(str(row["reason"])) for row in rows)]
-    return Outcome("\n".join(map("  ".join, zip(lines, reasons))), {"rows": rows})
+    return Reply("\n".join(map("  ".join, zip(lines, reasons))), {"rows": rows})

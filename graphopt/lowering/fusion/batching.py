@@ -1,60 +1,52 @@
-"""Puts the bags of many tables into one launch, and a bounds check as early as it can be."""
+"""Puts the groups of a batched template into one launch, and a check as early as it can be."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
-from graphopt.lowering.fusion.groups import Group
-from graphopt.lowering.routines import BAG, BOUNDS
-from graphopt.rocm.limits import MOST_ARGUMENTS
-
-_MOST_BAGS = 64
-_SIZES_OF_A_BAG = 4
-"""Its counts of rows, of indices and of bags, and its last program."""
+from graphopt.lowering.loop_ir.tensors import Group
+from graphopt.lowering.templates import template_for
 
 
-def batch_bags(groups: list[Group], round_of: Mapping[int, int]) -> list[Group]:
-    """Each bag waits until all that no bag feeds is done, and then they go together."""
-    bags_before: dict[int, int] = {}
-    turns = {}
+def batch_groups(groups: list[Group], round_of: Mapping[int, int]) -> list[Group]:
+    """Each group that can be batched waits until all that no such group feeds is done."""
+    batches_before: dict[int, int] = {}
+    turns: dict[Group, tuple[int, int, str]] = {}
     for group in groups:
-        depth = max((bags_before.get(n, 0) for n in group.reads | group.writes), default=0)
-        turns[group] = round_of[group.stores[0].tensor], depth, group.kind == BAG
-        bags_before |= dict.fromkeys(group.writes, depth + (group.kind == BAG))
+        template = template_for(group)
+        depth = max((batches_before.get(n, 0) for n in group.reads | group.writes), default=0)
+        turns[group] = round_of[group.stores[0].tensor], depth, template.name * template.is_batched
+        batches_before |= dict.fromkeys(group.writes, depth + template.is_batched)
     batched: list[Group] = []
-    for (*_, are_bags), same in groupby(sorted(groups, key=turns.__getitem__), turns.get):  # type: ignore[misc]
+    for (_, _, is_batched), same in groupby(
+        sorted(groups, key=turns.__getitem__), turns.__getitem__
+    ):
         waiting = list(same)
-        while are_bags and waiting:
-            count = _bags_in_a_launch(waiting)
+        while is_batched and waiting:
+            count = template_for(waiting[0]).room_for(waiting)
             batched.append(_together(waiting[:count]))
             del waiting[:count]
         batched += waiting
     return batched
 
 
-def _bags_in_a_launch(bags: list[Group]) -> int:
-    """How many of the first bags have room for their arguments in one kernel."""
-    arguments = (len(bag.reads | bag.writes) + _SIZES_OF_A_BAG for bag in bags[:_MOST_BAGS])
-    return max(sum(total <= MOST_ARGUMENTS for total in accumulate(arguments)), 1)
-
-
-def _together(bags: list[Group]) -> Group:
+def _together(groups: list[Group]) -> Group:
     fields = ("stores", "fused", "notes", "parts")
     joined: dict[str, Any] = {
-        name: tuple(x for bag in bags for x in getattr(bag, name)) for name in fields
+        name: tuple(x for group in groups for x in getattr(group, name)) for name in fields
     }
-    return replace(bags[0], **joined)
+    return replace(groups[0], **joined)
 
 
 def hoist_checks(groups: list[Group]) -> list[Group]:
     """The host waits for a check's verdict, which costs least while little is queued."""
     done: list[Group] = []
     for group in groups:
-        place = len(done)
-        while group.kind == BOUNDS and place and not done[place - 1].writes & group.reads:
+        place, is_check = len(done), template_for(group).is_check
+        while is_check and place and not done[place - 1].writes & group.reads:
             place -= 1
         done.insert(place, group)
     return done

@@ -10,20 +10,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from graphopt.ir.polynomial import Dim
-from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import MOST_READS, Group
-from graphopt.lowering.fusion.profit import REPEATED_WINDOW, has_window, is_long
-from graphopt.lowering.indexing import Index, Var, extents, flatten, indices
-from graphopt.lowering.loop_ir import Scalar, is_product, loads_of, loop_vars, loops_of
-from graphopt.lowering.routines import Store
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.lowering.loop_ir.access import spread_over, storage_order
+from graphopt.lowering.loop_ir.expressions import Scalar, loads_of
+from graphopt.lowering.loop_ir.indexing import Index, Var, extents, flatten
+from graphopt.lowering.loop_ir.tensors import Group, Store
+from graphopt.lowering.templates import template_for
+from graphopt.rocm.limits import MOST_READS
 
 _REACH = 16
 """How many kernels back a partner is sought. Further ones would keep tensors alive for long."""
 
 _MOST_STORES = 4
 _MOST_TENSORS = 96
-_MOST_PRODUCTS = 2
 
 _Aligned = tuple[Group, tuple[Store, ...], tuple[Store, ...]]
 """The group whose loops are kept, and the stores of both groups in terms of those loops."""
@@ -91,14 +90,7 @@ def _why_unprofitable(group: Group) -> str | None:
         return "the kernel would be too large"
     if len(group.reads) > MOST_READS:
         return "the kernel would have too many arguments"
-    if group.inner and is_long(group.inner) and has_window(*group.scalars):
-        filling = (x for x in group.stores if loop_vars(*x.index) & set(group.inner))
-        if loops_of(*(store.value for store in filling)):
-            return REPEATED_WINDOW
-    products = filter(is_product, loops_of(*group.scalars) if group.kind == "dot" else ())
-    if sum(2 if loop.block else 1 for loop in products) > _MOST_PRODUCTS:
-        return "its accumulators would not fit the registers"
-    return None
+    return template_for(group).objection(group)
 
 
 def _through_tensor(early: Group, late: Group) -> _Aligned | None:
@@ -109,13 +101,14 @@ def _through_tensor(early: Group, late: Group) -> _Aligned | None:
         order = storage_order(own, shapes[tensor], guest.outer)
         return None if order is None else spread_over(order, flatten(other, shapes[tensor]))
 
+    first, second = template_for(early), template_for(late)
     for store in (store for store in early.stores if not store.appends):
         for load in (x for x in late.loads if x.tensor == store.tensor and not x.where):
-            if late.kind == "pointwise":
+            if second.adopts_loops:
                 found = bindings(store.tensor, late, load.index, store.index)
                 if found is not None:
                     return early, early.stores, tuple(own.at(found) for own in late.stores)
-            elif (early.kind, late.kind) == ("pointwise", "reduction"):
+            elif first.adopts_loops and second.hosts_producers:
                 found = bindings(store.tensor, early, store.index, load.index)
                 once = storage_order(load.index, shapes[store.tensor], late.outer + late.inner)
                 if found is not None and once is not None:
@@ -124,17 +117,9 @@ def _through_tensor(early: Group, late: Group) -> _Aligned | None:
 
 
 def _side_by_side(early: Group, late: Group) -> _Aligned | None:
-    loops = [(group.kind, extents(group.outer), extents(group.inner)) for group in (early, late)]
-    if loops[0] != loops[1]:
-        return None
-    if early.kind == "dot":
-        left = [{(x.over, x.args[0]) for x in loops_of(*group.scalars)} for group in (early, late)]
-        same = left[0] == left[1] and early.outer == late.outer
-        return (early, early.stores, late.stores) if same else None
-    if early.kind not in ("pointwise", "reduction"):
-        return None
-    renamed = dict(zip(late.outer + late.inner, indices(early.outer + early.inner)))
-    return early, early.stores, tuple(store.at(renamed) for store in late.stores)
+    first, second = ((template_for(x), extents(x.outer), extents(x.inner)) for x in (early, late))
+    stores = template_for(early).beside(early, late) if first == second else None
+    return None if stores is None else (early, early.stores, stores)
 
 
 def _forwarded(early: Group, stores: tuple[Store, ...], late: Group) -> dict[Scalar, Scalar] | None:
@@ -147,5 +132,4 @@ def _forwarded(early: Group, stores: tuple[Store, ...], late: Group) -> dict[Sca
         if value is None:
             return None
         values[load] = value
-    operands = loads_of(*loops_of(*late.scalars)) if late.kind == "dot" else []
-    return None if values.keys() & operands else values
+    return None if values.keys() & loads_of(*late.anchors) else values

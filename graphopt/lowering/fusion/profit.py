@@ -5,40 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from graphopt.ir.dims import at_most
-from graphopt.ir.polynomial import product
-from graphopt.lowering.access import typical
-from graphopt.lowering.codegen.arithmetic import LIBRARY_FUNCTIONS
-from graphopt.lowering.indexing import Var, extents
-from graphopt.lowering.loop_ir import Apply, Load, Scalar, Tensor, Window, loads_of, walk
+from graphopt.ir.symbolic.polynomial import product
+from graphopt.lowering.loop_ir.effort import CHEAP, operations
+from graphopt.lowering.loop_ir.expressions import Load, loads_of
+from graphopt.lowering.loop_ir.tensors import Tensor
 
-CHEAP = 8
-"""This many operations on an element take about as long as storing it and reading it back."""
-
-_COSTLY_OPS = LIBRARY_FUNCTIONS - {"nearbyint"} | {"softmax_exp"}
 _MOST_READERS = 4
-_LONGEST_RESIDENT = 8192
-REPEATED_WINDOW = "each pass over a long row would run its window again"
-
-
-def operations(*roots: Scalar) -> int:
-    """Roughly how many instructions one element takes."""
-    count = 0
-    for part in walk(*roots):
-        if isinstance(part, Apply):
-            count += CHEAP if part.op in _COSTLY_OPS else 1
-        elif isinstance(part, Window):
-            count += typical(part.tap.extent) * (operations(part.term) + 2)
-    return count
-
-
-def has_window(*roots: Scalar) -> bool:
-    return any(isinstance(part, Window) for part in walk(*roots))
-
-
-def is_long(row: Sequence[Var]) -> bool:
-    """Whether a row may not fit the registers, so that each pass computes its elements anew."""
-    return not at_most(product(extents(row)), _LONGEST_RESIDENT)
 
 
 class Profit:
@@ -72,7 +44,7 @@ class Profit:
             repeated = "a window would compute it again for each tap"
         elif readers > 1:
             repeated = "several readers would each compute it"
-        elif broadcast and (host is None or host.is_template):  # A reduction may yet join.
+        elif broadcast and (host is None or host.is_anchor):  # A reduction may yet join.
             repeated = "its reader would compute it again for each copy that it broadcasts"
         else:
             return None
@@ -90,7 +62,7 @@ class Profit:
         loads = loads_of(tensor.body)
         joined = [load.tensor for load in loads if self._joins(load, tensor)]
         if hosts := [self._follows[source] for source in joined if source in self._follows]:
-            self._follows[tensor.id] = min(hosts, key=lambda host: host.is_template)
+            self._follows[tensor.id] = min(hosts, key=lambda host: host.is_anchor)
         cheap = [load.tensor for load in loads if self._is_repeatable(load.tensor)]
         before = sum(self._work[source] for source in {*joined, *cheap})
         if tensor.codes is None or tensor.id in self._follows:
@@ -102,7 +74,7 @@ class Profit:
     def _joins(self, load: Load, reader: Tensor) -> bool:
         """Whether the tensor that is loaded will probably be computed in its reader's kernel."""
         source = self._tensors[load.tensor]
-        if source.loop is not None and not source.is_template:
+        if source.loop is not None and not source.is_anchor:
             return True
         alone = len(self._readers[source.id]) == 1 and not load.where
         return alone and product(source.shape) == product(reader.shape)

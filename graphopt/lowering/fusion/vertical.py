@@ -11,24 +11,24 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphopt.ir.polynomial import product
-from graphopt.lowering.access import spread_over, storage_order
-from graphopt.lowering.fusion.groups import MOST_READS, Group
-from graphopt.lowering.fusion.profit import REPEATED_WINDOW, Profit, has_window, is_long
-from graphopt.lowering.indexing import Var, extents, flatten, indices
-from graphopt.lowering.loop_ir import (
-    TEMPLATES,
+from graphopt.ir.symbolic.polynomial import product
+from graphopt.lowering.fusion.profit import Profit
+from graphopt.lowering.loop_ir.access import spread_over, storage_order
+from graphopt.lowering.loop_ir.effort import REPEATED_WINDOW, has_window, is_long
+from graphopt.lowering.loop_ir.expressions import (
     Load,
     Loop,
     Scalar,
-    Tensor,
     Window,
     loads_of,
     loop_vars,
     rewrite,
     walk,
 )
-from graphopt.lowering.routines import BOUNDS, Routine, Store
+from graphopt.lowering.loop_ir.indexing import Var, extents, flatten, indices
+from graphopt.lowering.loop_ir.tensors import Group, Part, Store, Tensor
+from graphopt.lowering.templates import template_for
+from graphopt.rocm.limits import MOST_READS
 
 _MOST_FUSED = 64
 
@@ -47,25 +47,27 @@ class _Root:
     """The tensors that it loads, as far as it has grown."""
     inner: tuple[Var, ...] = ()
     """The variables that its reductions run over."""
-    template: Tensor | None = None
+    anchor: Tensor | None = None
     order: tuple[Var, ...] = ()
-    """Its own axes, in the order in which they run through the template's result."""
-    routine: Routine | None = None
+    """Its own axes, in the order in which they run through the anchor's result."""
+    seed: Group | None = None
+    """A tensor that comes with its own group begins the kernel as that."""
 
     @property
     def scalars(self) -> list[Scalar]:
-        if self.routine is None:
-            return self.store.scalars
-        return Group("", (), (), self.routine.stores, (), (), self.routine.parts).scalars
+        return (self.seed or self.store).scalars
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.seed.parts if self.seed else ()
 
     @property
     def room(self) -> int:
-        return _MOST_FUSED * (len(self.routine.parts) if self.routine else 1)
+        return _MOST_FUSED * max(len(self.parts), 1)
 
     @property
     def is_tiled(self) -> bool:
-        kind = self.routine.kind if self.routine else "pointwise"
-        return self.template is not None or kind != "pointwise"
+        return self.anchor is not None or bool(self.parts)
 
 
 class _Site(NamedTuple):
@@ -89,20 +91,20 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
             sites[load.tensor][_Site(root, load, by_tile, by_tap or load in tapped)] = None
 
     for tensor in reversed(order):
-        results = [x.tensor for x in tensor.routine.stores] if tensor.routine else [tensor.id]
+        results = [x.tensor for x in tensor.group.stores] if tensor.group else [tensor.id]
         is_needed = any(number in sites or number in stored for number in results)
         readers = list(sites.pop(tensor.id, ()))
-        if not is_needed or not (tensor.body or tensor.routine):
+        if not is_needed or not (tensor.body or tensor.group):
             continue
-        if tensor.routine:
-            reason: str | None = "a routine makes it"
+        if tensor.group:
+            reason: str | None = "it comes with its own kernel"
         elif tensor.id in stored:
             reason = "it is an output, or a step on the host reads it"
         else:
             reason = _why_illegal(tensor, readers) or _why_unprofitable(tensor, readers, profit)
         if reason is None:
             for site in readers:
-                by_tile = site.by_tile or tensor.is_template
+                by_tile = site.by_tile or tensor.is_anchor
                 note_loads(site.root, _inline(tensor, site), by_tile, site.by_tap)
             continue
         for root in _begin(tensor, reason):
@@ -114,14 +116,13 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
 
 def _begin(tensor: Tensor, reason: str) -> list[_Root]:
     """The kernels that store `tensor`, the last one first."""
-    if routine := tensor.routine:
-        axes = _running(routine.parts[0].axes)
-        return [_Root(tensor, routine.stores[0], axes, reason, routine=routine)]
+    if seed := tensor.group:
+        return [_Root(tensor, seed.stores[0], _running(seed.outer), reason, seed=seed)]
     assert tensor.body is not None
     store = Store(tensor.id, indices(tensor.axes), tensor.body)
     root = _Root(tensor, store, _running(tensor.axes), reason)
-    if tensor.is_template:
-        root.template, root.order = tensor, root.axes
+    if tensor.is_anchor:
+        root.anchor, root.order = tensor, root.axes
     elif tensor.loop is not None:
         root.inner = tensor.loop.over
     if tensor.scatter is None:
@@ -150,16 +151,18 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     (root, load, by_tile, by_tap), *others = readers
     if others:
         return "it is read in more than one way"
-    if root.routine is not None:
-        fits = not (by_tap or load.where) and _is_along_row(tensor, load, root.routine)
+    if root.seed is not None:
+        fits = not (by_tap or load.where) and any(
+            _is_along_row(tensor, load, x) for x in root.parts
+        )
         return None if fits else "its reader has loops of its own"
-    if by_tile or root.template is not None:
+    if by_tile or root.anchor is not None:
         return "its reader already has a template's loops"
     if by_tap or root.store.scatter:
         return "its reader is a window or a scatter"
     if load.where:
         return "it is read under a condition"
-    if not tensor.is_template:
+    if not tensor.is_anchor:
         fits = _inner_loops(tensor.loop, load, root) is not None
         return None if fits else "its reader does not run over the reduced axes"
     if root.inner:
@@ -168,22 +171,22 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     return None if once else "it is not read once through"
 
 
-def _is_along_row(tensor: Tensor, load: Load, routine: Routine) -> bool:
-    """Whether it is a reduction that can run over the routine's row, as a norm of its keys does."""
-    if routine.row is None or tensor.is_template or not isinstance(tensor.body, Loop):
+def _is_along_row(tensor: Tensor, load: Load, part: Part) -> bool:
+    """Whether it is a reduction that can run over the part's row, as a norm of its keys does."""
+    if part.row is None or tensor.is_anchor or not isinstance(tensor.body, Loop):
         return False
-    axes = routine.parts[0].axes
-    is_outside = load.free <= set(axes[: axes.index(routine.row)])
-    return is_outside and product(extents(tensor.body.over)) == routine.row.extent
+    is_outside = load.free <= set(part.axes[: part.axes.index(part.row)])
+    return is_outside and product(extents(tensor.body.over)) == part.row.extent
 
 
 def _why_unprofitable(tensor: Tensor, readers: list[_Site], profit: Profit) -> str | None:
     # A check that computes an index again costs next to nothing.
-    readers = [x for x in readers if not (x.root.routine and x.root.routine.kind == BOUNDS)]
+    readers = [x for x in readers if not (x.root.seed and template_for(x.root.seed).is_check)]
     if not readers:
         return None
     root, load, _, _ = readers[0]
-    if root.routine and root.routine.absorbs and all(site.root is root for site in readers):
+    is_free = root.seed and template_for(root.seed).reads_operands_once
+    if is_free and all(site.root is root for site in readers):
         return None
     fills_rows = root.inner and set(root.inner) <= set(root.axes)
     if fills_rows and is_long(root.inner) and tensor.body and has_window(tensor.body):
@@ -203,13 +206,13 @@ def _why_unprofitable(tensor: Tensor, readers: list[_Site], profit: Profit) -> s
 def _inline(tensor: Tensor, site: _Site) -> Scalar:
     root, load, body = site.root, site.load, tensor.body
     assert body is not None
-    if tensor.is_template:
-        root.template = tensor
+    if tensor.is_anchor:
+        root.anchor = tensor
         root.order = storage_order(load.index, tensor.shape, root.axes) or ()
     else:
         bindings = dict(zip(tensor.axes, load.index))
-        if isinstance(body, Loop) and root.routine and root.routine.row:
-            bindings |= spread_over(body.over, root.routine.row.index)
+        if isinstance(body, Loop) and root.parts and (row := root.parts[0].row):
+            bindings |= spread_over(body.over, row.index)
         elif isinstance(body, Loop):
             root.inner = _inner_loops(body, load, root) or ()
             bindings |= spread_over(body.over, flatten(indices(root.inner), extents(root.inner)))
@@ -231,19 +234,16 @@ def _inner_loops(reduction: Loop, load: Load, root: _Root) -> tuple[Var, ...] | 
 
 
 def _group(root: _Root) -> Group:
-    store, template = root.store.replacing(root.inlined), root.template
+    store, anchor = root.store.replacing(root.inlined), root.anchor
     fused = (*reversed(root.fused), root.tensor)
     notes = (f"t{root.tensor.id} is stored because {root.reason}",)
-    if routine := root.routine:
-        stores = tuple(x.replacing(root.inlined) for x in routine.stores)
-        if routine.kind == "pointwise":
-            return Group(routine.kind, root.axes, (), stores, fused, notes)
-        parts = tuple(part.replacing(root.inlined) for part in routine.parts)
-        return Group(routine.kind, parts[0].axes, (), stores, fused, (), parts)
-    if template is None or template.loop is None:
+    if seed := root.seed:
+        stores = tuple(x.replacing(root.inlined) for x in seed.stores)
+        parts = tuple(part.replacing(root.inlined) for part in seed.parts)
+        return Group(seed.outer if parts else root.axes, (), stores, fused, notes, parts)
+    if anchor is None:
         outer = tuple(var for var in root.axes if var not in root.inner)
-        kind = "reduction" if root.inner else "pointwise"
-        return Group(kind, outer, root.inner, (store,), fused, notes)
-    if template is not root.tensor:
-        store = store.at(spread_over(root.order, flatten(indices(template.axes), template.shape)))
-    return Group(TEMPLATES[template.loop.kind], template.axes, (), (store,), fused, notes)
+        return Group(outer, root.inner, (store,), fused, notes)
+    if anchor is not root.tensor:
+        store = store.at(spread_over(root.order, flatten(indices(anchor.axes), anchor.shape)))
+    return Group(anchor.axes, (), (store,), fused, notes)

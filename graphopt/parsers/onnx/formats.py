@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from graphopt.errors import GraphoptError, about, cause
 from graphopt.files import PathLike
-from graphopt.ir.weights import WeightFile
+from graphopt.ir.io.weights import WeightFile
 from graphopt.parsers.onnx.reader import read_proto
 from graphopt.parsers.onnx.strings import parse_model
 from graphopt.parsers.onnx.tensors import IN_PLACE_KEY

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from onnx_ir import serde
 
 from graphopt.errors import GraphoptError, cause, quote
-from graphopt.ir.extras import ANNOTATION_KEY, Extras, VerbatimType, set_extras
+from graphopt.ir.io.extras import ANNOTATION_KEY, Extras, VerbatimType, set_extras
+from graphopt.ir.io.weights import WeightFile, dims_of
 from graphopt.ir.nodes import describe
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
-from graphopt.ir.weights import WeightFile, dims_of
 from graphopt.parsers.onnx.tensors import TensorReader
 
 Scope = ChainMap[str, ir.Value]

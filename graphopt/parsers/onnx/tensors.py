@@ -9,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, cause, quote
-from graphopt.ir.polynomial import ceil_div
-from graphopt.ir.weights import FileTensor, ProtoTensor, SparseTensor, Tensor, WeightFile
+from graphopt.ir.dtypes import BY_NUMBER
+from graphopt.ir.io.weights import FileTensor, ProtoTensor, SparseTensor, Tensor, WeightFile
+from graphopt.ir.symbolic.polynomial import ceil_div
 
 IN_PLACE_KEY = "graphopt.in_place"
 """An `external_data` key whose value is "offset,length" within the model file itself."""
@@ -57,7 +58,7 @@ class TensorReader:
 
     def _read(self, proto: onnx.TensorProto) -> Tensor:
         dims = list(proto.dims)
-        if not proto.data_type or proto.data_type not in ir.DataType._value2member_map_:
+        if not proto.data_type or proto.data_type not in BY_NUMBER:
             raise GraphoptError(f"has the unknown element type {proto.data_type}")
         if min(dims, default=0) < 0 or math.prod(filter(None, dims)) > _MOST_ELEMENTS:
             raise GraphoptError(f"has the impossible shape {dims}")

@@ -12,11 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.dims import Shape
-from graphopt.ir.facts import Fact
-from graphopt.ir.infer import Analysis
+from graphopt.inference import ALL_INFERENCES
+from graphopt.ir.analysis.engine import Analysis
+from graphopt.ir.analysis.facts import Fact
+from graphopt.ir.io.weights import Tensor, dims_of
 from graphopt.ir.nodes import attribute_of, made_by, operand
-from graphopt.ir.weights import Tensor, dims_of
+from graphopt.ir.symbolic.dims import Shape
 
 T = TypeVar("T")
 OPSET = 18
@@ -25,11 +26,11 @@ Operand = ir.Value | float | Sequence[int] | None
 """A number takes the type of the first value beside it, and a list is int64."""
 
 
-class Builder(Analysis):
+class GraphBuilder(Analysis):
     """`b.Add(x, 1)` adds a node to the graph at hand, and infers what it makes."""
 
     def __init__(self, model: ir.Model) -> None:
-        super().__init__(model)
+        super().__init__(model, ALL_INFERENCES)
         self.model, self.graph = model, model.graph
         self.stem = ""
         """The name of the TensorFlow node at hand."""

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from graphopt.errors import GraphoptError, cause
-from graphopt.ir.weights import WeightFile
+from graphopt.ir.io.weights import WeightFile
 from graphopt.parsers import scan
 from graphopt.parsers.tensorflow.schema import message
 from graphopt.parsers.text import code_of, is_binary

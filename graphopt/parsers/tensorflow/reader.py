@@ -10,13 +10,13 @@ from typing import Any
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, cause, listing, quote, sole_input
-from graphopt.ir.dims import declarable
-from graphopt.ir.extras import Extras, set_extras
+from graphopt.ir.io.extras import Extras, set_extras
+from graphopt.ir.io.weights import Tensor, WeightFile
 from graphopt.ir.nodes import TENSORFLOW_PRODUCER
+from graphopt.ir.symbolic.dims import declarable
 from graphopt.ir.validation import validate
-from graphopt.ir.weights import Tensor, WeightFile
 from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
-from graphopt.parsers.tensorflow.builder import OPSET, Builder
+from graphopt.parsers.tensorflow.builder import OPSET, GraphBuilder
 from graphopt.parsers.tensorflow.dataflow import restore_structure
 from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.parsers.tensorflow.formats import parse
@@ -141,7 +141,7 @@ class _Conversion:
         values = [self._input(name, ref) for name, ref in inputs.items()]
         graph = ir.Graph(values, [], nodes=[], name="main", opset_imports={"": OPSET})
         names = {"producer_name": TENSORFLOW_PRODUCER, "producer_version": __version__}
-        b = Builder(ir.Model(graph, ir_version=_IR_VERSION, **names))  # type: ignore[arg-type]
+        b = GraphBuilder(ir.Model(graph, ir_version=_IR_VERSION, **names))  # type: ignore[arg-type]
         b.reserve(reserved)
         return Scope(b, self._file, self._variable), Body(self._nodes, [*inputs.values()], wanted)
 
@@ -185,7 +185,7 @@ class _Conversion:
         return code.onnx, next(iter(node.attributes.get("_output_shapes", [])[ref.output :]), None)
 
 
-def _finish(b: Builder, results: Mapping[str, Any]) -> None:
+def _finish(b: GraphBuilder, results: Mapping[str, Any]) -> None:
     graph, taken = b.graph, {value.name: value for value in b.graph.inputs}
     holders = {
         value.name: value for node in graph for value in node.outputs

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, cause, quote
-from graphopt.ir.dims import ShapeConflict
-from graphopt.ir.weights import Tensor, WeightFile
-from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.ir.io.weights import Tensor, WeightFile
+from graphopt.ir.symbolic.dims import ShapeConflict
+from graphopt.parsers.tensorflow.builder import GraphBuilder
 from graphopt.parsers.tensorflow.graph import Body, Node, Ref, in_order
 from graphopt.parsers.tensorflow.registry import CONVERTERS
 
@@ -42,7 +42,9 @@ Made = dict[str, Sequence[Any] | Missing]
 
 
 class Scope:
-    def __init__(self, b: Builder, file: WeightFile, variable: Callable[[Node], Tensor]) -> None:
+    def __init__(
+        self, b: GraphBuilder, file: WeightFile, variable: Callable[[Node], Tensor]
+    ) -> None:
         self.b, self.file, self.variable = b, file, variable
         self.node, self.body = Node("", ""), Body({}, [], [])
         """Those at hand."""

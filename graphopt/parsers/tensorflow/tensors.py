@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.weights import FileTensor, Tensor, WeightFile, derive, tensor_of
+from graphopt.ir.io.weights import FileTensor, Tensor, WeightFile, derive, tensor_of
 from graphopt.parsers.tensorflow.schema import REFERENCE, TYPE_NAMES
 
 Declared = tuple[int | None, ...] | None

@@ -14,8 +14,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphopt.errors import GraphoptError, UnsupportedError, cause, quote
-from graphopt.ir.weights import FileTensor, Tensor, WeightFile, chunks
-from graphopt.ir.wire import read_varint
+from graphopt.ir.io.weights import FileTensor, Tensor, WeightFile, chunks
+from graphopt.ir.io.wire import read_varint
 from graphopt.parsers.tensorflow.formats import INDEX_MAGIC
 from graphopt.parsers.tensorflow.graph import Body, Callee, Node, Ref, in_order
 from graphopt.parsers.tensorflow.schema import message

@@ -1,35 +1,17 @@
-"""The rules, one family a file. For each node they are tried in the order of these imports."""
+"""The rules, one family a file."""
 
-from graphopt.passes.rule import RULES
+from __future__ import annotations
 
-# isort: off
-from graphopt.passes.rules import constants  # noqa: F401
-from graphopt.passes.rules import no_ops  # noqa: F401
-from graphopt.passes.rules import duplicates  # noqa: F401
-from graphopt.passes.rules import sums  # noqa: F401
-from graphopt.passes.rules import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    casts,
-    causal,
-    clips,
-    control_flow,
-    gemm,
-    linear,
-    norms,
-    pads,
-    recurrent,
-    reshapes,
-    resize,
-    rotary,
-    sequences,
-    shapes,
-    siblings,
-    slices,
-    softmax,
-    transposes,
-    zeros,
-)
+from graphopt.discovery import instances_in, modules_of
+from graphopt.passes.engine.rule import Rule
 
-__all__ = ["RULES"]
+_FIRST = ("constants", "no_ops", "duplicates", "sums")
+"""These families remove a node outright, so they are tried first. The others follow by name."""
+
+RULES: dict[str, Rule] = {
+    rule.name: rule
+    for family in modules_of(__name__, _FIRST)
+    for rule in instances_in(family, Rule)
+    if rule.apply.__module__ == family.__name__
+}
+"""For each node, rules are tried in this order. Within a family, it is that of the source."""

@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphopt.composites.common.composite import Composite
+from graphopt.composites.gelu import GELU
+from graphopt.composites.hard_swish import HARD_SWISH
+from graphopt.composites.swish import SWISH
 from graphopt.ir.nodes import attr, made_by, op_of, operand, present
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import (
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, Rule, rule
+from graphopt.passes.patterns.arithmetic import (
     Polynomial,
     as_polynomial,
     as_product,
     both_orders,
     is_about,
 )
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, Rule, rule
 from graphopt.passes.rules.clips import clip_bounds
 
 _TANH_SLOPE = math.sqrt(2 / math.pi)
@@ -37,13 +41,13 @@ class _Gated(NamedTuple):
     offset: float
 
 
-def _activation(composite: str) -> Callable[[Callable[..., Outcome]], Rule]:
+def _activation(composite: Composite) -> Callable[[Callable[..., Outcome]], Rule]:
     return rule(
         "Mul", exactness=Exactness.ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse(composite)
     )
 
 
-@_activation("Gelu")
+@_activation(GELU)
 def fuse_gelu(b: Builder, *_: ir.Value) -> Outcome:
     """x/2 * (1 + erf(x/√2)) = Gelu(x), and likewise its tanh approximation."""
     found = _match_gate(b, "Erf", "Tanh")
@@ -56,11 +60,11 @@ def fuse_gelu(b: Builder, *_: ir.Value) -> Outcome:
         return Decline("the constants are not GELU's")
     if not b.computes_fused(found.x):
         return Decline("the fused operator does not take this type")
-    gelu = b.fused("Gelu", found.x, approximate="tanh" if kind == "Tanh" else None)
+    gelu = b.fused(GELU, found.x, approximate="tanh" if kind == "Tanh" else None)
     return _scaled(b, gelu, 2 * found.offset)
 
 
-@_activation("Swish")
+@_activation(SWISH)
 def fuse_swish(b: Builder, *_: ir.Value) -> Outcome:
     """x * sigmoid(alpha * x) = Swish(x), which is SiLU for an alpha of 1."""
     found = _match_gate(b, "Sigmoid")
@@ -70,10 +74,10 @@ def fuse_swish(b: Builder, *_: ir.Value) -> Outcome:
         return Decline("the gate is not the sigmoid of a multiple of x")
     if not b.computes_fused(found.x):
         return Decline("the fused operator does not take this type")
-    return _scaled(b, b.fused("Swish", found.x, alpha=float(found.argument[1])), found.slope)
+    return _scaled(b, b.fused(SWISH, found.x, alpha=float(found.argument[1])), found.slope)
 
 
-@_activation("HardSwish")
+@_activation(HARD_SWISH)
 def fuse_hard_swish(b: Builder, *_: ir.Value) -> Outcome:
     """x * clip(x/6 + 1/2, 0, 1) = HardSwish(x), also as x * clip(x + 3, 0, 6) / 6."""
     found = _match_gate(b, "HardSigmoid", "Clip")
@@ -90,17 +94,17 @@ def fuse_hard_swish(b: Builder, *_: ir.Value) -> Outcome:
         return Decline("the constants are not HardSwish's")
     if not b.computes_fused(found.x):
         return Decline("the fused operator does not take this type")
-    return _scaled(b, b.fused("HardSwish", found.x), found.slope * bounds[1])
+    return _scaled(b, b.fused(HARD_SWISH, found.x), found.slope * bounds[1])
 
 
 def _match_gate(b: Builder, *functions: str) -> _Gated | None:
-    product = as_product(b, b.output)
+    product = as_product(b.facts, b.output)
     if len(product.factors) != 2 or product.divisors:
         return None
     for x, gate in both_orders(*product.factors):
         function = _find(gate, x, functions, depth=3)
-        outer = function and as_polynomial(b, gate, function.outputs[0])
-        inner = function and as_polynomial(b, operand(function, 0), x)
+        outer = function and as_polynomial(b.facts, gate, function.outputs[0])
+        inner = function and as_polynomial(b.facts, operand(function, 0), x)
         if (
             function
             and outer

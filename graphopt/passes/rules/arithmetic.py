@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir.nodes import made_by, op_of, operand
-from graphopt.ir.ops import BINARY, COMPARISONS
-from graphopt.passes.builder import FREE_BYTES, Builder
-from graphopt.passes.matching import both_orders, constant_last, keeps_shape, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.ir.op_families import BINARY, COMPARISONS
+from graphopt.passes.engine.builder import FREE_BYTES, Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import both_orders, constant_last, keeps_shape, sole
 
 _NEUTRAL = {"Add": 0, "And": 1, "Div": 1, "Mul": 1, "Or": 0, "Pow": 1, "Sub": 0, "Xor": 0}
 _BROADCASTS = Decline("the constant may enlarge the result")
@@ -20,11 +20,11 @@ def neutral_operand(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """x * 1, x / 1, x ** 1, x - 0, x & true, x | false and, for integers, x + 0 are x."""
     op = op_of(b.node)
     for other, neutral in [(x, y)] if op in ("Div", "Pow", "Sub") else both_orders(x, y):
-        if (number := b.fill(neutral)) is None or number != _NEUTRAL[op]:
+        if (number := b.facts.fill(neutral)) is None or number != _NEUTRAL[op]:
             continue
-        if number == 0 and b.is_float(neutral) and np.signbit(float(number)) != (op == "Add"):
+        if number == 0 and b.facts.is_float(neutral) and np.signbit(float(number)) != (op == "Add"):
             return Decline("-0 + 0 is +0")
-        return other if keeps_shape(b, other, neutral) else _BROADCASTS
+        return other if keeps_shape(b.facts, other, neutral) else _BROADCASTS
     return None
 
 
@@ -32,8 +32,8 @@ def neutral_operand(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
 def float_plus_zero(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """Where the sign of zero does not matter, x + 0 is x."""
     for other, zero in [(x, y)] if op_of(b.node) == "Sub" else both_orders(x, y):
-        if b.fill(zero) == 0:
-            return other if keeps_shape(b, other, zero) else _BROADCASTS
+        if b.facts.fill(zero) == 0:
+            return other if keeps_shape(b.facts, other, zero) else _BROADCASTS
     return None
 
 
@@ -67,9 +67,9 @@ def times_reciprocal(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
         if inner := sole(inverse, "Reciprocal"):
             return b.Div(other, inner.inputs[0])
         inner = sole(inverse, "Div")
-        if inner and b.fill(inner.inputs[0]) == 1 and b.is_float(inverse):
+        if inner and b.facts.fill(inner.inputs[0]) == 1 and b.facts.is_float(inverse):
             one, divisor = operand(inner, 0), operand(inner, 1)
-            return b.Div(other, divisor) if keeps_shape(b, divisor, one) else _BROADCASTS
+            return b.Div(other, divisor) if keeps_shape(b.facts, divisor, one) else _BROADCASTS
     return None
 
 
@@ -80,17 +80,17 @@ def constant_chain(b: Builder, *_: ir.Value) -> Outcome:
     Constants that cancel or overflow are left apart: the model may rely on that rounding.
     """
     additive = op_of(b.node) in ("Add", "Sub")
-    outer = constant_last(b, b.node)
+    outer = constant_last(b.facts, b.node)
     first = outer and sole(outer[0], *(("Add", "Sub") if additive else ("Mul", "Div")))
-    inner = first and constant_last(b, first)
+    inner = first and constant_last(b.facts, first)
     if not outer or not first or not inner:
         return None
     (x, c), d, dtype = inner, outer[1], b.dtype(outer[1])
-    if not keeps_shape(b, c, d) and not keeps_shape(b, d, c):
+    if not keeps_shape(b.facts, c, d) and not keeps_shape(b.facts, d, c):
         return Decline("the constants together are larger than either")
     if dtype is None or not (b.may_alter(c) and b.may_alter(d)):
         return Decline("a constant is shared")
-    if not b.is_float(d):
+    if not b.facts.is_float(d):
         if "Div" in (first.op_type, b.node.op_type):
             return Decline("integer division rounds")
         if not additive:
@@ -98,7 +98,7 @@ def constant_chain(b: Builder, *_: ir.Value) -> Outcome:
         return b.op(
             first.op_type, x, b.op("Add" if first.op_type == op_of(b.node) else "Sub", c, d)
         )
-    if max(b.tensor(value).nbytes for value in (c, d)) > 64 * FREE_BYTES:  # type: ignore[union-attr]
+    if max(b.facts.tensor(value).nbytes for value in (c, d)) > 64 * FREE_BYTES:  # type: ignore[union-attr]
         return Decline("the constants are too large to examine")
     with np.errstate(all="ignore"):
         left, right = (
@@ -139,11 +139,11 @@ def where_not(b: Builder, condition: ir.Value, x: ir.Value, y: ir.Value) -> Outc
 @rule("Where")
 def where_decided(b: Builder, condition: ir.Value, x: ir.Value, y: ir.Value) -> Outcome:
     """Where(true, x, y) = x, Where(false, x, y) = y, and Where(c, x, x) = x"""
-    decided = True if x is y else b.fill(condition)
+    decided = True if x is y else b.facts.fill(condition)
     if decided is None:
         return None
     chosen, other = (x, y) if decided else (y, x)
-    if keeps_shape(b, chosen, condition) and (x is y or keeps_shape(b, chosen, other)):
+    if keeps_shape(b.facts, chosen, condition) and (x is y or keeps_shape(b.facts, chosen, other)):
         return chosen
     return Decline("the other operands may enlarge the result")
 
@@ -158,7 +158,7 @@ def implicit_broadcast(b: Builder, *operands: ir.Value) -> Outcome:
             continue
         if spread.op_type == "Expand":
             small = operand(spread, 0)
-        elif (number := b.fill(value)) is not None:
+        elif (number := b.facts.fill(value)) is not None:
             small = b.constant(number, b.dtype(value))
         else:
             continue

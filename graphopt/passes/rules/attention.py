@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import Shape
-from graphopt.ir.nodes import COMPOSITE_DOMAIN, made_by, operand, use_count
-from graphopt.passes import masks, spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.heads import Heads, feeds_only, split_heads
-from graphopt.passes.matching import as_product, both_orders, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.composites.attention import ATTENTION, CACHE, GROUPS, MASK, WIDEST_HEAD
+from graphopt.composites.common.composite import Call
+from graphopt.composites.common.heads import split_heads
+from graphopt.ir.analysis import forms
+from graphopt.ir.building import spelling
+from graphopt.ir.nodes import made_by, operand, use_count
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns import masks
+from graphopt.passes.patterns.arithmetic import as_product, both_orders, sole
+from graphopt.passes.patterns.heads import Heads, feeds_only
 
-WIDEST_HEAD = 256
 _MOST_MASKS = 3
 
 
@@ -40,7 +42,7 @@ class _Match:
     "MatMul",
     exactness=Exactness.ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.can_fuse("Attention") or b.options.target == "onnxruntime",
+    when=lambda b: b.can_fuse(ATTENTION),
 )
 def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
     """softmax(scale * Q @ Kᵀ + mask) @ V = Attention(Q, K, V, mask), which takes in the splitting
@@ -52,11 +54,11 @@ def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
         return None
     if refusal := _unfit(b, found):
         return refusal
+    if found.masks and not _takes(b, MASK):
+        return Decline("the target's operator is no faster with a mask")
     if b.rank(value) == 3:
         return _single_head(b, found)
     parts = [Heads.of(b, found.query), Heads.of(b, found.keys, (0, 1, 3, 2)), Heads.of(b, value)]
-    if b.options.target == "onnxruntime":
-        return _multi_head_attention(b, found, parts)
     return _many_heads(b, found, parts)
 
 
@@ -64,7 +66,7 @@ def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
     guarded = _without_nan_guard(b, weights)
     softmax = made_by(guarded, "Softmax") if guarded else sole(weights, "Softmax")
     rank = b.rank(weights)
-    if softmax is None or not rank or forms.softmax_axes(b, softmax) != (rank - 1,):
+    if softmax is None or not rank or forms.softmax_axes(b.facts, softmax) != (rank - 1,):
         return None
     found = _scores(b, operand(softmax, 0), _MOST_MASKS)
     if found is None:
@@ -104,11 +106,15 @@ def _without_nan_guard(b: Builder, weights: ir.Value) -> ir.Value | None:
         return None
     inner = operand(where, 2)
     same_shape = b.shape(inner) == b.shape(weights)
-    return inner if b.fill(where.inputs[1]) == 0 and use_count(inner) == 2 and same_shape else None
+    return (
+        inner
+        if b.facts.fill(where.inputs[1]) == 0 and use_count(inner) == 2 and same_shape
+        else None
+    )
 
 
 def _unscaled(b: Builder, value: ir.Value) -> tuple[ir.Value, float]:
-    product = as_product(b, value)
+    product = as_product(b.facts, value)
     plain = len(product.factors) == 1 and not product.divisors and product.coefficient > 0
     if plain and b.shape(product.factors[0]) == b.shape(value):
         return product.factors[0], product.coefficient
@@ -138,8 +144,6 @@ def _unfit(b: Builder, found: _Match) -> Decline | None:
 
 
 def _single_head(b: Builder, found: _Match) -> Outcome:
-    if b.options.target == "onnxruntime":
-        return Decline("ONNX Runtime's operator gains nothing on one head")
     found.masks = [
         spelling.with_axes(b, "Unsqueeze", m, [1]) if b.rank(m) == 3 else m for m in found.masks
     ]
@@ -151,10 +155,11 @@ def _single_head(b: Builder, found: _Match) -> Outcome:
 def _many_heads(b: Builder, found: _Match, parts: list[Heads]) -> Outcome:
     query, *pair = parts
     ungrouped = [part.without_groups(b) for part in pair]
-    pair = ungrouped if ungrouped[0].shape(b)[1] == ungrouped[1].shape(b)[1] else pair
+    if _takes(b, GROUPS) and ungrouped[0].shape(b)[1] == ungrouped[1].shape(b)[1]:
+        pair = ungrouped
     presents, pasts = [part.source for part in pair], []
     caches = [cache for part in pair if (cache := part.without_cache(b))]
-    if len(caches) == 2 and b.options.target != "triton" and _can_take_cache(b, presents, caches):
+    if len(caches) == 2 and _takes(b, CACHE) and _can_take_cache(b, presents, caches):
         pasts, pair = [past for past, _ in caches], [new for _, new in caches]
     else:
         _take_causality(b, found)  # With a cache, the operator's diagonal lies elsewhere.
@@ -187,7 +192,7 @@ def _can_take_cache(
 def _take_causality(b: Builder, found: _Match) -> None:
     lengths = _lengths(b, found)
     for mask in found.masks:
-        if (b.shape(mask) or ())[-2:] == lengths and masks.is_causal(b, mask):
+        if (b.shape(mask) or ())[-2:] == lengths and masks.is_causal(b.facts, mask):
             # Beside another mask, a finite fill may be all that keeps a row from being empty.
             found.causal = len(found.masks) == 1
     found.masks = [] if found.causal else found.masks
@@ -197,66 +202,20 @@ def _lengths(b: Builder, found: _Match) -> Shape:
     return tuple((b.shape(part) or ())[-2] for part in (found.query, found.value))
 
 
+def _takes(b: Builder, part: str) -> bool:
+    """Says whether the target's operator takes in that optional part of the pattern."""
+    found = b.spelling(ATTENTION)
+    return found is not None and part not in found.lacks
+
+
 def _attention(
     b: Builder,
     found: _Match,
     inputs: list[ir.Value],
-    pasts: list[ir.Value] | None = None,
+    pasts: Sequence[ir.Value] = (),
     **heads: object,
-) -> list[ir.Value]:
+) -> Sequence[ir.Value]:
     attributes = {"scale": float(found.scale), "is_causal": 1 if found.causal else None, **heads}
+    attributes["nan_rows"] = int(not (found.zeroes_nan or b.policy.fast_math))
     mask = reduce(b.Add, found.masks) if found.masks else None
-    if b.options.target == "triton":
-        attributes["nan_rows"] = int(not found.zeroes_nan)
-        return list(b.make("Attention", [*inputs, mask], attributes, domain=COMPOSITE_DOMAIN))
-    if mask is not None:
-        mask = _full_mask(b, found, _meaning_kept(b, found, mask), inputs, pasts or [])
-    return list(
-        b.make("Attention", [*inputs, mask, *(pasts or ())], attributes, outputs=3 if pasts else 1)
-    )
-
-
-def _meaning_kept(b: Builder, found: _Match, mask: ir.Value) -> ir.Value:
-    """The operator gives zeros for a row masked throughout, where Softmax does not.
-
-    Every layer shares one mask, so what is added here is paid for once.
-    """
-    dtype, lowest = b.dtype(mask), masks.lowest_value(b, mask)
-    assert dtype is not None
-    limits = np.finfo(dtype.numpy())
-    if lowest <= limits.min:  # ONNX Runtime takes the lowest number for -inf; the next one is safe.
-        mask = b.Mul(mask, b.constant(1 - limits.epsneg, dtype))
-    if lowest == -math.inf and not found.zeroes_nan and not b.options.fast_math:
-        if not b.rank(mask):
-            mask = spelling.with_axes(b, "Unsqueeze", mask, [0])
-        peak = spelling.with_axes(b, "ReduceMax", mask, [-1])
-        mask = b.Add(mask, b.Sub(peak, peak))  # NaN in a row of -inf, and 0 in any other.
-    return mask
-
-
-def _full_mask(
-    b: Builder, found: _Match, mask: ir.Value, inputs: list[ir.Value], pasts: list[ir.Value]
-) -> ir.Value:
-    """The fused operators do not broadcast a mask over queries or keys."""
-    if (b.shape(mask) or ())[-2:] == _lengths(b, found):
-        return mask
-    queries, *keys = (
-        spelling.size_along(b, part, -2) for part in (inputs[0], inputs[2], *pasts[:1])
-    )
-    return b.Expand(mask, b.Concat(queries, reduce(b.Add, keys), axis=0))
-
-
-def _multi_head_attention(b: Builder, found: _Match, parts: list[Heads]) -> Outcome:
-    """ONNX Runtime's own operator, which never builds the scores when there is no mask."""
-    if found.masks or b.dtype(found.query) != ir.DataType.FLOAT:
-        return Decline("ONNX Runtime's operator is no faster with a mask, or outside float32")
-    if not all(part.is_packable for part in parts):
-        return Decline("the heads do not lie side by side")
-    _, heads, _, size = parts[2].shape(b)
-    b.model.opset_imports.setdefault("com.microsoft", 1)
-    inputs, attributes = (
-        [part.packed(b) for part in parts],
-        {"num_heads": heads, "scale": found.scale},
-    )
-    (result,) = b.make("MultiHeadAttention", inputs, attributes, domain="com.microsoft")
-    return split_heads(b, result, heads, size)
+    return b.fuse(ATTENTION, Call([*inputs, mask, *pasts], attributes, 3 if pasts else 1))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir.facts import FLOATS, INTEGERS
+from graphopt.ir.dtypes import FLOATS, INTEGERS
 from graphopt.ir.nodes import attrs, made_by
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
 
 _Type = ir.DataType
 _PLAIN = FLOATS | INTEGERS | {_Type.BOOL}

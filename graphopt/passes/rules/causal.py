@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.forms import normalize_axis
+from graphopt.composites.causal_conv import CAUSAL_CONV, LONGEST_HISTORY
+from graphopt.composites.common.composite import Call
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.forms import normalize_axis
+from graphopt.ir.building.factory import Refusal
 from graphopt.ir.nodes import (
-    COMPOSITE_DOMAIN,
     attr,
     attrs,
     made_by,
@@ -19,14 +22,16 @@ from graphopt.ir.nodes import (
     optional,
     use_count,
 )
-from graphopt.ir.polynomial import Dim
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import both_orders
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, Rule, rule
+from graphopt.passes.patterns.arithmetic import both_orders
 
-_OP = "CausalConvWithState"
-LONGEST_HISTORY = 64
-_recognising = {"exactness": Exactness.ROUNDING, "when": lambda b: b.can_fuse(_OP)}
+
+def _recognising(op: str) -> Callable[[Callable[..., Outcome]], Rule]:
+    return rule(
+        op, exactness=Exactness.ROUNDING, phase=Phase.FUSE, when=lambda b: b.can_fuse(CAUSAL_CONV)
+    )
 
 
 class _Depthwise(NamedTuple):
@@ -37,9 +42,9 @@ class _Depthwise(NamedTuple):
 
 
 def _depthwise(b: Builder, conv: ir.Node | None) -> _Depthwise | None:
-    if conv is None or op_of(conv) != "Conv" or conv in b.invalid:
+    if conv is None or op_of(conv) != "Conv" or conv in b.facts.invalid:
         return None
-    shape = b.static_shape(conv.inputs[1])
+    shape = b.facts.static_shape(conv.inputs[1])
     if shape is None or len(shape) != 3 or shape[:2] != (attr(conv, "group", 1), 1):
         return None
     window = forms.window(conv, 1)
@@ -53,22 +58,18 @@ def _takes(b: Builder, node: ir.Node | None, start: Dim, length: Dim) -> bool:
     """Whether `node` slices just that stretch of the last axis."""
     if node is None or op_of(node) != "Slice" or not b.is_ahead(node):
         return False
-    spans = forms.slice_spans(b, node)
+    spans = forms.slice_spans(b.facts, node)
     return spans is not None and spans == {2: (start, length, 1)}
 
 
-def _fused(
-    b: Builder, x: ir.Value, found: _Depthwise, past: ir.Value | None, history: int
-) -> tuple[ir.Value, ...] | Decline:
-    is_standard = b.opset >= (27 if found.dilation == 1 else 29) and history == found.reach
-    if not b.computes_fused(x) or not (is_standard or b.options.target == "triton"):
-        return Decline("the fused operator does not take this type, dilation or length of state")
+def _fused(b: Builder, x: ir.Value, found: _Depthwise, past: ir.Value | None) -> Sequence[ir.Value]:
+    if not b.computes_fused(x):
+        raise Refusal("the fused operator does not take this type")
     attributes = {"dilation": None if found.dilation == 1 else found.dilation}
-    domain = "" if is_standard else COMPOSITE_DOMAIN
-    return tuple(b.make(_OP, [x, *found.weights, past], attributes, outputs=2, domain=domain))
+    return b.fuse(CAUSAL_CONV, Call([x, *found.weights, past], attributes, outputs=2))
 
 
-@rule("Concat", phase=Phase.FUSE, **_recognising)  # type: ignore[arg-type]
+@_recognising("Concat")
 def fuse_causal_conv_state(b: Builder, *parts: ir.Value) -> Outcome:
     """A depthwise Conv of Concat(past, x), whose end is the next past, is a CausalConvWithState."""
     conv = next((x for x in b.output.consumers() if op_of(x) == "Conv"), None)
@@ -94,12 +95,11 @@ def fuse_causal_conv_state(b: Builder, *parts: ir.Value) -> Outcome:
         return Decline("the outputs are not one for each token")
     if use_count(b.output) != 1 + len(ends):
         return Decline("something else reads the joined sequence")
-    if isinstance(fused := _fused(b, parts[1], found, parts[0], history), Decline):
-        return fused
+    fused = _fused(b, parts[1], found, parts[0])
     return {last.outputs[0]: fused[0], **{end.outputs[0]: fused[1] for end in ends}}
 
 
-@rule("Conv", phase=Phase.FUSE, **_recognising)  # type: ignore[arg-type]
+@_recognising("Conv")
 def fuse_causal_conv(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A depthwise Conv that pads before, or pads both ends and is cut back, is causal."""
     found, shape = _depthwise(b, b.node), b.shape(x)
@@ -108,11 +108,10 @@ def fuse_causal_conv(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     last = only_user(b.output) if found.pads[1] else b.node
     if last is None or not (last is b.node or _takes(b, last, 0, shape[2])):
         return Decline("the outputs are not one for each token")
-    fused = _fused(b, x, found, None, found.reach)
-    return fused if isinstance(fused, Decline) else {last.outputs[0]: fused[0]}
+    return {last.outputs[0]: _fused(b, x, found, None)[0]}
 
 
-@rule(_OP, phase=Phase.FUSE, **_recognising)  # type: ignore[arg-type]
+@_recognising(CAUSAL_CONV.name)
 def silu_into_causal_conv(b: Builder, *inputs: ir.Value | None) -> Outcome:
     """SiLU after a CausalConvWithState is its activation."""
     node, y = b.node, b.output
@@ -122,7 +121,7 @@ def silu_into_causal_conv(b: Builder, *inputs: ir.Value | None) -> Outcome:
     if use_count(y) != len(silu.inputs):
         return Decline("the convolution's own result is needed too")
     attributes = attrs(node) | {"activation": "silu"}
-    active, state = b.make(_OP, inputs, attributes, outputs=2, domain=node.domain)
+    active, state = b.make(node.op_type, inputs, attributes, outputs=2, domain=node.domain)
     return {silu.outputs[0]: active} | {x: state for x in node.outputs[1:] if use_count(x)}
 
 

@@ -6,11 +6,11 @@ import math
 
 import onnx_ir as ir
 
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, op_of, operand, optional
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import sole
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
+from graphopt.passes.patterns.arithmetic import sole
 
 
 @rule("Clip", "Relu")

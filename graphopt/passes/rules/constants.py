@@ -7,13 +7,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.evaluate import evaluate
-from graphopt.ir.infer.movement import constant_tensor
+from graphopt.ir.analysis.ops.movement import constant_tensor
+from graphopt.ir.folding.evaluate import evaluate
+from graphopt.ir.io.weights import SparseTensor, stored_bytes
 from graphopt.ir.nodes import is_random, op_of, reads, subgraphs, use_count, walk
-from graphopt.ir.ops import QUANTIZERS
-from graphopt.ir.weights import SparseTensor, stored_bytes
-from graphopt.passes.builder import FREE_BYTES, Builder
-from graphopt.passes.rule import ANY_OP, Decline, Exactness, Outcome, rule
+from graphopt.ir.op_families import QUANTIZERS
+from graphopt.passes.engine.builder import FREE_BYTES, Builder
+from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Outcome, rule
 
 
 @rule("Constant")
@@ -30,9 +30,9 @@ def lift_constant(b: Builder) -> Outcome:
 @rule(ANY_OP)
 def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
     """A small integer tensor whose elements follow from static sizes is a constant."""
-    if len(b.node.outputs) != 1 or b[b.output].data is None or op_of(b.node) == "Constant":
+    if len(b.node.outputs) != 1 or b.facts[b.output].data is None or op_of(b.node) == "Constant":
         return None
-    elements, shape = b.ints(b.output), b.static_shape(b.output)
+    elements, shape = b.facts.ints(b.output), b.facts.static_shape(b.output)
     if elements is None or shape is None:
         return Decline("an element depends on a dynamic size")
     return b.constant(np.array(elements, np.int64).reshape(shape), b.dtype(b.output))
@@ -42,12 +42,14 @@ def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
 def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     """An operator whose inputs are all constant is a constant, unless storing it grows the file."""
     node = b.node
-    if op_of(node) == "Constant" or any(value and b[value].tensor is None for value in inputs):
+    if op_of(node) == "Constant" or any(
+        value and b.facts[value].tensor is None for value in inputs
+    ):
         return None
-    if any(b.tensor(value) is None for value in reads(node)):
+    if any(b.facts.tensor(value) is None for value in reads(node)):
         return None
     nested = [inner for body in subgraphs(node) for inner in walk(body)]
-    if not all(b.is_standard(part) and not part.domain for part in (node, *nested)):
+    if not all(b.facts.is_standard(part) and not part.domain for part in (node, *nested)):
         return Decline("the operator's meaning is not known")
     if any(map(is_random, (node, *nested))):
         return Decline("the operator is random")
@@ -56,11 +58,11 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     if any(b.dtype(value) is None for value in node.outputs if value.name):
         return Decline("an output is not a tensor of known type")
     used = [value for value in node.outputs if use_count(value)]
-    freed, largest = _freed_bytes(b), b.options.largest_fold
+    freed, largest = _freed_bytes(b), b.policy.largest_fold
     room = FREE_BYTES + freed if largest is None else max(min(FREE_BYTES + freed, largest), freed)
     if sum(_expected_bytes(b, value) for value in used) > room:
         return Decline("the result is larger than what it replaces")
-    tensors = evaluate(b, node)
+    tensors = evaluate(b.facts, node)
     if tensors is None:
         return Decline("the result is undefined, too costly to compute, or runtimes disagree on it")
     kept = {
@@ -74,11 +76,13 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
 def _freed_bytes(b: Builder) -> int:
     inputs = reads(b.node)
     dying = {value for value in inputs if use_count(value) == inputs.count(value)}
-    return sum(stored_bytes(tensor) for value in dying if (tensor := b.tensor(value)) is not None)
+    return sum(
+        stored_bytes(tensor) for value in dying if (tensor := b.facts.tensor(value)) is not None
+    )
 
 
 def _expected_bytes(b: Builder, value: ir.Value) -> int:
-    dtype, shape = b.dtype(value), b.static_shape(value)
+    dtype, shape = b.dtype(value), b.facts.static_shape(value)
     if dtype is None or shape is None:
         return 0
     return math.prod(shape) * (128 if dtype == ir.DataType.STRING else dtype.bitwidth) // 8

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphopt.ir.nodes import attr, schema_of, walk
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import ANY_OP, Decline, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import ANY_OP, Decline, Outcome, rule
 
 _Kind = ir.AttributeType
 
@@ -17,7 +17,7 @@ _Kind = ir.AttributeType
 @rule("If")
 def constant_branch(b: Builder, condition: ir.Value) -> Outcome:
     """An If whose condition is known is its chosen branch."""
-    known = b.ints(condition)
+    known = b.facts.ints(condition)
     if known is None or len(known) != 1:
         return Decline("the condition is not known")
     branch = attr(b.node, "then_branch" if known[0] else "else_branch")

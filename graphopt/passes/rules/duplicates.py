@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import ANY_OP, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import ANY_OP, Outcome, rule
 
 
 @rule(ANY_OP)
@@ -18,6 +18,6 @@ def common_subexpression(b: Builder, *_: ir.Value | None) -> Outcome:
 @rule(ANY_OP)
 def same_sizes(b: Builder, *_: ir.Value | None) -> Outcome:
     """Two integer tensors with the same symbolic elements are one, however they were computed."""
-    if len(b.node.outputs) != 1 or (elements := b.dims(b.output)) is None:
+    if len(b.node.outputs) != 1 or (elements := b.facts.dims(b.output)) is None:
         return None
     return b.earlier.holding(b.dtype(b.output), b.shape(b.output), elements)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
+from graphopt.ir.analysis import forms
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import both_orders, keeps_shape, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.patterns.arithmetic import both_orders, keeps_shape, sole
 
 
 @rule("Add", exactness=Exactness.ROUNDING)
@@ -20,7 +20,7 @@ def matmul_add_to_gemm(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
             continue
         if not _are_float_matrices(b, node):
             return Decline("the operands are not float matrices")
-        if not keeps_shape(b, result, bias):
+        if not keeps_shape(b.facts, result, bias):
             return Decline("the addend may enlarge the product")
         if op_of(node) == "MatMul":
             return b.Gemm(*node.inputs, bias)
@@ -34,7 +34,11 @@ def transpose_into_gemm(b: Builder, *inputs: ir.Value | None) -> Outcome:
     operands, flags = list(inputs), {}
     for index, flag in enumerate(("transA", "transB")):
         turn = made_by(inputs[index], "Transpose")
-        if turn is not None and turn not in b.invalid and forms.permutation(b, turn) == (1, 0):
+        if (
+            turn is not None
+            and turn not in b.facts.invalid
+            and forms.permutation(b.facts, turn) == (1, 0)
+        ):
             operands[index], flags[flag] = turn.inputs[0], 1 - bool(attr(b.node, flag, 0))
     if not flags:
         return None
@@ -77,4 +81,4 @@ def unflatten_matmul(b: Builder, flat: ir.Value, _: ir.Value) -> Outcome:
 def _are_float_matrices(b: Builder, node: ir.Node) -> bool:
     ranks = [b.rank(value) for value in node.inputs[:2]]
     is_matrix = (op_of(node) == "Gemm" and b.opset < 29) or ranks == [2, 2]
-    return is_matrix and b.is_float(node.outputs[0]) and node not in b.invalid
+    return is_matrix and b.facts.is_float(node.outputs[0]) and node not in b.facts.invalid

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.ir.io.weights import Array, derive, dims_of
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
-from graphopt.ir.weights import Array, derive, dims_of
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import along_axis, constant_last, keeps_shape, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import along_axis, constant_last, keeps_shape, sole
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BEFORE_BATCH_NORMS = ("Add", "AveragePool", "Concat", "Conv", "MaxPool", "Relu")
@@ -42,11 +42,11 @@ def batch_norm_into_weights(b: Builder, x: ir.Value, *parameters: ir.Value) -> O
 @rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
 def channel_constant_into_weights(b: Builder, *_: ir.Value) -> Outcome:
     """A scale or shift by channel is part of the Conv, Gemm or MatMul before it."""
-    found = constant_last(b, b.node)
+    found = constant_last(b.facts, b.node)
     linear = found and sole(found[0], *_LINEAR)
     if not found or not linear or (op_of(linear) == "MatMul" and op_of(b.node) in ("Add", "Sub")):
         return None
-    if b.tensor(linear.inputs[1]) is None:
+    if b.facts.tensor(linear.inputs[1]) is None:
         return None
     affine = channel_affine(b, *found, axis=1 if op_of(linear).startswith("Conv") else -1)
     return affine if isinstance(affine, Decline) else _absorb(b, linear, affine)
@@ -55,16 +55,16 @@ def channel_constant_into_weights(b: Builder, *_: ir.Value) -> Outcome:
 @rule("Div", "Mul", exactness=Exactness.ROUNDING)
 def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
     """(x @ W + c) * s = x @ (W * s) + c * s, for constant W, c and s."""
-    scaled = constant_last(b, b.node)
+    scaled = constant_last(b.facts, b.node)
     add = scaled and sole(scaled[0], "Add")
-    shifted = add and constant_last(b, add)
+    shifted = add and constant_last(b.facts, add)
     matmul = shifted and sole(shifted[0], "MatMul")
     if not scaled or not shifted or not matmul:
         return None
     (product, bias), affine = shifted, channel_affine(b, *scaled, axis=-1)
     if isinstance(affine, Decline):
         return affine
-    if not b.may_alter(bias) or b.rank(bias) != 1 or not keeps_shape(b, product, bias):
+    if not b.may_alter(bias) or b.rank(bias) != 1 or not keeps_shape(b.facts, product, bias):
         return Decline("the bias is shared, or is not a vector over the columns")
     result, new_bias = _absorb(b, matmul, affine), _shifted(b, bias, affine, b.dtype(bias))
     if isinstance(result, Decline):
@@ -75,7 +75,7 @@ def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
 @rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
 def channel_constant_into_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
     """A scale or shift by channel is part of the BatchNormalization before it."""
-    found = constant_last(b, b.node)
+    found = constant_last(b.facts, b.node)
     norm = found and sole(found[0], "BatchNormalization")
     if not found or not norm:
         return None
@@ -94,15 +94,15 @@ def fuse_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
 
     That is where Keras's batch norms are left, having no Conv before them to go into.
     """
-    shifted = constant_last(b, b.node)
+    shifted = constant_last(b.facts, b.node)
     product = shifted and sole(shifted[0], "Mul")
-    scaled = product and constant_last(b, product)
+    scaled = product and constant_last(b.facts, product)
     if not shifted or not scaled or not made_by(scaled[0], *_BEFORE_BATCH_NORMS):
         return None
     shape, dtype = b.shape(scaled[0]) or (), b.dtype(scaled[0])
     if len(shape) < 3 or not isinstance(shape[1], int) or dtype != ir.DataType.FLOAT:
         return None
-    scale, shift = (along_axis(b, x[1], len(shape), 1, shape[1]) for x in (scaled, shifted))
+    scale, shift = (along_axis(b.facts, x[1], len(shape), 1, shape[1]) for x in (scaled, shifted))
     if scale is None or shift is None or b.shape(scaled[1]) == b.shape(shifted[1]) == ():
         return Decline("the constants do not vary by channel")
     shift = shift if op_of(b.node) == "Add" else -shift
@@ -115,7 +115,7 @@ def fuse_batch_norm(b: Builder, *_: ir.Value) -> Outcome:
 @rule("Conv", "ConvTranspose", "Gemm", exactness=Exactness.ROUNDING)
 def zero_bias(b: Builder, x: ir.Value, weights: ir.Value, bias: ir.Value | None = None) -> Outcome:
     """A bias of zeros can be left out."""
-    if bias is None or b.fill(bias) != 0:
+    if bias is None or b.facts.fill(bias) != 0:
         return None
     if op_of(b.node) == "Gemm" and b.opset < 11:
         return Decline("Gemm needs a bias before opset 11")
@@ -125,9 +125,9 @@ def zero_bias(b: Builder, x: ir.Value, weights: ir.Value, bias: ir.Value | None 
 def channel_affine(b: Builder, x: ir.Value, constant: ir.Value, axis: int) -> Affine | Decline:
     """The Add, Sub, Mul or Div at hand as a map on `x`'s channels, which lie along `axis`."""
     shape = b.shape(x)
-    if not shape or not isinstance(channels := shape[axis], int) or not b.is_float(constant):
+    if not shape or not isinstance(channels := shape[axis], int) or not b.facts.is_float(constant):
         return Decline("the input is not floats with a static number of channels")
-    vector = along_axis(b, constant, len(shape), axis, channels)
+    vector = along_axis(b.facts, constant, len(shape), axis, channels)
     if vector is None:
         return Decline("the constant varies along another axis, or enlarges the result")
     op = op_of(b.node)
@@ -167,7 +167,11 @@ def _batch_norm_affine(b: Builder, node: ir.Node) -> Affine | Decline:
 
 def _absorb(b: Builder, linear: ir.Node, affine: Affine) -> ir.Value | Decline:
     weights, bias, dtype = operand(linear, 1), optional(linear, 2), b.dtype(linear.inputs[1])
-    if not b.is_float(weights) or b.tensor(weights) is None or linear in b.invalid:
+    if (
+        not b.facts.is_float(weights)
+        or b.facts.tensor(weights) is None
+        or linear in b.facts.invalid
+    ):
         return _NOT_OURS
     if bias is not None and (not b.may_alter(bias) or attr(linear, "beta", 1.0) != 1):
         return Decline("the bias is not a constant of its own, or Gemm scales it")
@@ -184,7 +188,7 @@ def _absorb(b: Builder, linear: ir.Node, affine: Affine) -> ir.Value | Decline:
 
 def _scaled_weights(b: Builder, linear: ir.Node, scale: Array) -> ir.Value | Decline:
     weights = operand(linear, 1)
-    tensor = b.tensor(weights)
+    tensor = b.facts.tensor(weights)
     if tensor is None or not b.may_alter(weights):
         return _NOT_OURS
     shape, op = dims_of(tensor), op_of(linear)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.facts import RESHAPES
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import RESHAPES
 from graphopt.ir.nodes import attr, use_count
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
 
 
 @rule("Identity")
@@ -52,14 +52,14 @@ def same_type(b: Builder, x: ir.Value) -> Outcome:
 @rule("Transpose")
 def same_order(b: Builder, x: ir.Value) -> Outcome:
     """A Transpose that leaves each axis in its place does nothing."""
-    perm = forms.permutation(b, b.node)
+    perm = forms.permutation(b.facts, b.node)
     return x if perm is not None and list(perm) == sorted(perm) else None
 
 
 @rule("Slice")
 def whole_slice(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A Slice that takes all of each axis, forwards, does nothing."""
-    cuts, shape = forms.slice_cuts(b, b.node), b.shape(x)
+    cuts, shape = forms.slice_cuts(b.facts, b.node), b.shape(x)
     if cuts is None:
         return None
     for axis, cut in cuts.items():
@@ -83,7 +83,7 @@ def whole_gather(b: Builder, x: ir.Value, indices: ir.Value) -> Outcome:
 @rule("Pad")
 def no_padding(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A Pad by zero on every side does nothing."""
-    amounts = forms.pad_amounts(b, b.node)
+    amounts = forms.pad_amounts(b.facts, b.node)
     return x if amounts is not None and set(amounts) <= {(0, 0)} else None
 
 
@@ -102,7 +102,7 @@ def single_piece(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 @rule("ReduceMax", "ReduceMin", "ReduceProd")
 def unit_reduction(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """The maximum, minimum or product over axes of size 1, kept, is the input."""
-    axes, shape = forms.reduced_axes(b, b.node), b.shape(x)
+    axes, shape = forms.reduced_axes(b.facts, b.node), b.shape(x)
     if axes is None or shape is None or shape != b.shape(b.output):
         return None
     return x if all(shape[axis] == 1 for axis in axes) else None

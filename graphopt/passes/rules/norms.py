@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.infer.network import scales_per_group
+from graphopt.composites.common.composite import Composite
+from graphopt.composites.group_norm import GROUP_NORM, scales_per_group
+from graphopt.composites.layer_norm import LAYER_NORM, RMS_NORM
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import (
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import (
     Product,
     as_polynomial,
     as_product,
@@ -21,7 +24,6 @@ from graphopt.passes.matching import (
     kept_reduction,
     sole,
 )
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 from graphopt.passes.rules.linear import channel_affine, compose
 
 _ROUNDING = Exactness.ROUNDING
@@ -40,7 +42,7 @@ class _Normalised(NamedTuple):
 def center_before_scaling(b: Builder, *_: ir.Value) -> Outcome:
     """x*s + (β - mean(x)*s) = (x - mean(x))*s + β. Keras writes its layer norms the first way."""
     terms = _signed_terms(b.output, 1, depth=2)
-    products = {term: as_product(b, term[1]) for term in terms if sole(term[1], "Mul")}
+    products = {term: as_product(b.facts, term[1]) for term in terms if sole(term[1], "Mul")}
     for (first, scaled), (second, shift) in permutations(products.items(), 2):
         plain = len(scaled.factors) == len(shift.factors) == 2 and len(terms) <= 3
         signs = first[0] * scaled.coefficient, second[0] * shift.coefficient
@@ -48,10 +50,10 @@ def center_before_scaling(b: Builder, *_: ir.Value) -> Outcome:
             continue
         for x, scale in both_orders(*scaled.factors):
             for mean, same in both_orders(*shift.factors):
-                found = kept_reduction(b, mean, "ReduceMean")
+                found = kept_reduction(b.facts, mean, "ReduceMean")
                 if same is not scale or not found or found[0] is not x:
                     continue
-                if not b.is_float(x) or b.rank(b.output) != b.rank(x):
+                if not b.facts.is_float(x) or b.rank(b.output) != b.rank(x):
                     return Decline("x is no float, or the result has more axes")
                 result = b.Mul(b.Sub(x, mean), scale)
                 for sign, rest in (term for term in terms if term not in (first, second)):
@@ -66,18 +68,26 @@ def variance_by_moments(b: Builder, *operands: ir.Value) -> Outcome:
     if op_of(b.node) == "Max":
         pairs = both_orders(*operands) if len(operands) == 2 else ()
         means = (
-            kept_reduction(b, x, "ReduceMean") for x, y in pairs if b.scalar(y) == 0 == b.rank(y)
+            kept_reduction(b.facts, x, "ReduceMean")
+            for x, y in pairs
+            if b.scalar(y) == 0 == b.rank(y)
         )
         square = next((made_by(mean[0], "Mul") for mean in means if mean), None)
-        is_square = square and square.inputs[0] is square.inputs[1] and b.is_float(b.output)
+        is_square = square and square.inputs[0] is square.inputs[1] and b.facts.is_float(b.output)
         return next(x for x in operands if b.scalar(x) is None) if is_square else None
-    moment, square = kept_reduction(b, operands[0], "ReduceMean"), sole(operands[1], "Mul", "Pow")
-    mean = square and kept_reduction(b, operand(square, 0), "ReduceMean")
+    moment, square = (
+        kept_reduction(b.facts, operands[0], "ReduceMean"),
+        sole(operands[1], "Mul", "Pow"),
+    )
+    mean = square and kept_reduction(b.facts, operand(square, 0), "ReduceMean")
     if not moment or not square or not mean or mean[1] != moment[1]:
         return None
     x, axes = mean
-    powers = as_polynomial(b, moment[0], x), as_polynomial(b, operands[1], operand(square, 0))
-    if powers != ({2: 1}, {2: 1}) or not b.is_float(x) or b.shape(moment[0]) != b.shape(x):
+    powers = (
+        as_polynomial(b.facts, moment[0], x),
+        as_polynomial(b.facts, operands[1], operand(square, 0)),
+    )
+    if powers != ({2: 1}, {2: 1}) or not b.facts.is_float(x) or b.shape(moment[0]) != b.shape(x):
         return Decline("the terms are not the squares of a float and of its mean")
     centered = x if _uncentered(b, x, axes) else b.Sub(x, square.inputs[0])
     return spelling.with_axes(b, "ReduceMean", b.Mul(centered, centered), axes)
@@ -96,13 +106,13 @@ def _signed_terms(value: ir.Value, sign: int, depth: int) -> list[tuple[int, ir.
     "Mul",
     exactness=_ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.can_fuse("LayerNormalization"),
+    when=lambda b: b.can_fuse(LAYER_NORM),
 )
 def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
     """(x - mean(x)) / sqrt(var(x) + ε), over the last axes, is LayerNormalization(x)."""
     found = _match_normalised(b)
     x = found and _uncentered(b, found.x, found.axes)
-    return _emit(b, "LayerNormalization", found._replace(x=x)) if found and x else None
+    return _emit(b, LAYER_NORM, found._replace(x=x)) if found and x else None
 
 
 @rule(
@@ -110,19 +120,19 @@ def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
     "Mul",
     exactness=_ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.can_fuse("RMSNormalization"),
+    when=lambda b: b.can_fuse(RMS_NORM),
 )
 def fuse_rms_norm(b: Builder, *_: ir.Value) -> Outcome:
     """x / sqrt(mean(x²) + ε), over the last axes, is RMSNormalization(x)."""
     found = _match_normalised(b)
-    return found and _emit(b, "RMSNormalization", found)
+    return found and _emit(b, RMS_NORM, found)
 
 
 @rule(
     "Reshape",
     exactness=_ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.can_fuse("GroupNormalization"),
+    when=lambda b: b.can_fuse(GROUP_NORM),
 )
 def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
     """An InstanceNormalization of x reshaped to [N, groups, -1], reshaped back, is a group norm."""
@@ -147,19 +157,19 @@ def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
         return Decline("the shape is not restored, or the parameters are not constant floats")
     scale, bias = (b.constant(np.repeat(array, channels // groups), b.dtype(x)) for array in arrays)
     epsilon = attr(norm, "epsilon", 1e-5)
-    return b.fused("GroupNormalization", x, scale, bias, num_groups=groups, epsilon=epsilon)
+    return b.fused(GROUP_NORM, x, scale, bias, num_groups=groups, epsilon=epsilon)
 
 
 @rule("Add", "Div", "Mul", "Sub", exactness=_ROUNDING)
 def channel_constant_into_norm(b: Builder, *_: ir.Value) -> Outcome:
     """A scale or shift by channel is part of the layer, RMS, instance or group norm before it."""
     by_channel = ("GroupNormalization", "InstanceNormalization")
-    found = constant_last(b, b.node)
+    found = constant_last(b.facts, b.node)
     norm = found and sole(found[0], "LayerNormalization", "RMSNormalization", *by_channel)
-    if not found or not norm or found[0] is not norm.outputs[0] or norm in b.invalid:
+    if not found or not norm or found[0] is not norm.outputs[0] or norm in b.facts.invalid:
         return None
     op, shape = op_of(norm), b.shape(found[0])
-    if op == "GroupNormalization" and scales_per_group(b, norm):
+    if op == "GroupNormalization" and scales_per_group(b.facts, norm):
         return Decline("this GroupNormalization has one scale for each group, not each channel")
     axis = 1 if op in by_channel else -1
     affine = channel_affine(b, *found, axis=axis)
@@ -182,13 +192,13 @@ def align_group_norm_types(b: Builder, x: ir.Value, *parameters: ir.Value) -> Ou
     dtype = b.dtype(x)
     if dtype is None or all(b.dtype(value) in (dtype, None) for value in parameters):
         return None
-    if not all(map(b.is_float, (x, *parameters))):
+    if not all(map(b.facts.is_float, (x, *parameters))):
         return Decline("a type is not a float")
     return b.like(b.node, x, *(b.Cast(value, to=dtype.value) for value in parameters))
 
 
 def _match_normalised(b: Builder) -> _Normalised | None:
-    product = as_product(b, b.output)
+    product = as_product(b.facts, b.output)
     roots = [(value, 0.5) for value in product.divisors] + [(v, -0.5) for v in product.factors]
     for root, power in roots:
         node = made_by(root, "Sqrt", "Pow")
@@ -196,11 +206,11 @@ def _match_normalised(b: Builder) -> _Normalised | None:
             continue
         add = made_by(node.inputs[0], "Add")
         for variance, constant in both_orders(operand(add, 0), operand(add, 1)) if add else ():
-            mean, epsilon = kept_reduction(b, variance, "ReduceMean"), b.scalar(constant)
+            mean, epsilon = kept_reduction(b.facts, variance, "ReduceMean"), b.scalar(constant)
             if mean is None or epsilon is None:
                 continue
             for x in product.factors:
-                if as_polynomial(b, mean[0], x) == {2: 1} and b.shape(x) == b.shape(b.output):
+                if as_polynomial(b.facts, mean[0], x) == {2: 1} and b.shape(x) == b.shape(b.output):
                     product.factors.remove(x)
                     (product.divisors if power > 0 else product.factors).remove(root)
                     return _Normalised(x, mean[1], epsilon, product)
@@ -209,12 +219,15 @@ def _match_normalised(b: Builder) -> _Normalised | None:
 
 def _uncentered(b: Builder, centered: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:
     node = made_by(centered, "Sub")
-    if node is None or kept_reduction(b, operand(node, 1), "ReduceMean") != (node.inputs[0], axes):
+    if node is None or kept_reduction(b.facts, operand(node, 1), "ReduceMean") != (
+        node.inputs[0],
+        axes,
+    ):
         return None
     return node.inputs[0]
 
 
-def _emit(b: Builder, composite: str, found: _Normalised) -> Outcome:
+def _emit(b: Builder, composite: Composite, found: _Normalised) -> Outcome:
     x, axes, epsilon, rest = found
     shape = b.shape(x)
     assert shape is not None

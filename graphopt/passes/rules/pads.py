@@ -6,13 +6,13 @@ import math
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import at_most
+from graphopt.ir.analysis import forms
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, operand
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, rule
+from graphopt.ir.symbolic.dims import at_most
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.patterns.arithmetic import sole
 
 Amounts = list[tuple[int, int]]
 _NOT_PLAIN = Decline("the Pad crops, is not constant, or does not fill with a number")
@@ -78,9 +78,9 @@ def _merged_pads(b: Builder, pad: ir.Node) -> list[int] | Decline:
 
 
 def _plain_padding(b: Builder, node: ir.Node) -> tuple[Amounts, float] | None:
-    if node in b.invalid:
+    if node in b.facts.invalid:
         return None
-    amounts, fill = forms.pad_amounts(b, node), forms.pad_fill(b, node)
+    amounts, fill = forms.pad_amounts(b.facts, node), forms.pad_fill(b.facts, node)
     if amounts is None or fill is None:
         return None
     if not all(isinstance(side, int) and side >= 0 for pair in amounts for side in pair):

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.dims import at_most
+from graphopt.composites.common.composite import Call, Composite
+from graphopt.composites.recurrent import GRU, LSTM, RNN
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import TENSORFLOW_PRODUCER, attr, made_by, op_of, operand, present, use_count
-from graphopt.passes import spelling
-from graphopt.passes.affine import Affine, as_affine, width_of
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import both_orders
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.ir.symbolic.dims import at_most
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.affine import Affine, as_affine, width_of
+from graphopt.passes.patterns.arithmetic import both_orders
 
 
 class _Cell(NamedTuple):
-    op: str
+    composite: Composite
     states: list[ir.Value]
     """The body's inputs, the hidden state first."""
     gates: list[tuple[Affine, Affine]]
@@ -31,13 +33,13 @@ class _Cell(NamedTuple):
     "Loop",
     exactness=Exactness.ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.options.target != "triton",
+    when=lambda b: b.can_fuse(LSTM),
 )
 def fuse_recurrence(b: Builder, *inputs: ir.Value | None) -> Outcome:
     """A Loop that steps an LSTM, GRU or plain RNN cell through the rows of a tensor is that
     operator. Unless the model is TensorFlow's, the length and the batch must be known not to be 0.
     """
-    body, trips = attr(b.node, "body"), b.trip_count(b.node)
+    body, trips = attr(b.node, "body"), b.facts.trip_count(b.node)
     updates = dict(zip(body.inputs[2:], body.outputs[1:]))
     steps = [node for node in body if _reads_step(b, node, body.inputs[0])]
     if len(steps) != 1 or trips is None or not 1 <= len(updates) <= 2:
@@ -49,7 +51,7 @@ def fuse_recurrence(b: Builder, *inputs: ir.Value | None) -> Outcome:
     length, batch, _ = b.shape(x) or ()
     if b.dtype(x) != ir.DataType.FLOAT or length != trips:
         return Decline("it is not in float32, or does not go through every row")
-    size = width_of(b, cell.states[0])
+    size = width_of(b.facts, cell.states[0])
     if any(b.shape(start) != (batch, size) for start in starts):
         return Decline("a state may not have one row for each sequence")
     # ONNX Runtime's operators abort on an empty input. Without them, TensorFlow's RNNs would crawl.
@@ -82,7 +84,7 @@ def _reads_step(b: Builder, node: ir.Node, trip: ir.Value) -> bool:
     counts = (
         cast.inputs[0] if cast and b.dtype(node.inputs[1]) in (6, 7) else node.inputs[1]
     ) is trip
-    return counts and b.rank(node.inputs[0]) == 3 and width_of(b, node.outputs[0]) is not None
+    return counts and b.rank(node.inputs[0]) == 3 and width_of(b.facts, node.outputs[0]) is not None
 
 
 def _operands(value: ir.Value, op: str) -> Sequence[tuple[ir.Value, ir.Value]]:
@@ -103,7 +105,7 @@ def _cells(b: Builder, x: ir.Value, updates: dict[ir.Value, ir.Value]) -> Iterat
         yield from _gru(b, x, h, updates[h])
         for function in ("Tanh", "Relu"):
             if gate := _Gates(b, x, h).of(updates[h], function):
-                yield _Cell("RNN", [h], [gate], {"activations": [function]})
+                yield _Cell(RNN, [h], [gate], {"activations": [function]})
 
 
 class _Gates(NamedTuple):
@@ -113,8 +115,12 @@ class _Gates(NamedTuple):
 
     def of(self, value: ir.Value, function: str) -> tuple[Affine, Affine] | None:
         argument = _argument(value, function)
-        found = argument and as_affine(self.b, argument, (self.x, self.h))
-        if not found or argument is None or width_of(self.b, argument) != width_of(self.b, self.h):
+        found = argument and as_affine(self.b.facts, argument, (self.x, self.h))
+        if (
+            not found
+            or argument is None
+            or width_of(self.b.facts, argument) != width_of(self.b.facts, self.h)
+        ):
             return None
         return {key: w for key, w in found.items() if key is not self.h}, {
             k: w for k, w in found.items() if k is self.h
@@ -139,7 +145,7 @@ def _lstm(
                 gates.of(g, "Tanh"),
             ]
             if all(found):
-                yield _Cell("LSTM", [h, c], list(filter(None, found)), {})
+                yield _Cell(LSTM, [h, c], list(filter(None, found)), {})
 
 
 def _gru(b: Builder, x: ir.Value, h: ir.Value, update: ir.Value) -> Iterator[_Cell]:
@@ -152,9 +158,9 @@ def _gru(b: Builder, x: ir.Value, h: ir.Value, update: ir.Value) -> Iterator[_Ce
             if less and candidate and less.inputs[1] is keeps[0] and b.scalar(less.inputs[0]) == 1:
                 for reset, parts, after in _candidates(b, candidate, x, h):
                     found = [gates.of(value, "Sigmoid") for value in (keeps[0], reset)]
-                    if all(found) and width_of(b, candidate) == width_of(b, h):
+                    if all(found) and width_of(b.facts, candidate) == width_of(b.facts, h):
                         yield _Cell(
-                            "GRU",
+                            GRU,
                             [h],
                             [*filter(None, found), parts],
                             {"linear_before_reset": after},
@@ -167,12 +173,12 @@ def _candidates(
     """The reset gate, the candidate's two parts, and whether the reset follows the product."""
     for plain, gated in _operands(candidate, "Add"):
         for reset, recurrent in _operands(gated, "Mul"):
-            first, second = as_affine(b, plain, (x,)), as_affine(b, recurrent, (h,))
-            if first and second and width_of(b, plain) == width_of(b, recurrent):
+            first, second = as_affine(b.facts, plain, (x,)), as_affine(b.facts, recurrent, (h,))
+            if first and second and width_of(b.facts, plain) == width_of(b.facts, recurrent):
                 yield reset, (first, second), 1
     for node in h.consumers():
         resets = [reset for reset, old in _operands(node.outputs[0], "Mul") if old is h]
-        found = resets and as_affine(b, candidate, (x, node.outputs[0]))
+        found = resets and as_affine(b.facts, candidate, (x, node.outputs[0]))
         if found and node.outputs[0] in found:
             yield resets[0], (found, {h: found.pop(node.outputs[0])}), 0
 
@@ -180,10 +186,10 @@ def _candidates(
 def _operator(
     b: Builder, cell: _Cell, step: ir.Value, x: ir.Value, starts: list[ir.Value | None]
 ) -> Sequence[ir.Value]:
-    h, size = cell.states[0], width_of(b, cell.states[0]) or 0
+    h, size = cell.states[0], width_of(b.facts, cell.states[0]) or 0
 
     def stacked(side: int, key: ir.Value | None) -> np.ndarray[Any, Any]:
-        rows = 1 if key is None else width_of(b, key) or 0
+        rows = 1 if key is None else width_of(b.facts, key) or 0
         return np.hstack([gate[side].get(key, np.zeros((rows, size))) for gate in cell.gates])
 
     arrays = (
@@ -193,8 +199,8 @@ def _operator(
     )
     weights = [b.constant(array, ir.DataType.FLOAT) for array in arrays]
     states = [
-        None if not v or b.fill(v) == 0 else spelling.with_axes(b, "Unsqueeze", v, [0])
+        None if not v or b.facts.fill(v) == 0 else spelling.with_axes(b, "Unsqueeze", v, [0])
         for v in starts
     ]
     attributes = {"hidden_size": size, **cell.attributes}
-    return b.make(cell.op, [x, *weights, None, *states], attributes, outputs=1 + len(states))
+    return b.fuse(cell.composite, Call([x, *weights, None, *states], attributes, 1 + len(states)))

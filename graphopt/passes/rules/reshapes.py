@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.facts import RESHAPES
-from graphopt.ir.infer.movement import reshaped
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import RESHAPES
+from graphopt.ir.analysis.ops.movement import reshaped
+from graphopt.ir.building.spelling import constant_target, reshape_to
 from graphopt.ir.nodes import attr, made_by, op_of, operand
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Outcome, rule
-from graphopt.passes.spelling import constant_target, reshape_to
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
 
 
 @rule(*RESHAPES, "Transpose")
@@ -30,9 +30,9 @@ def reshape_chain(b: Builder, x: ir.Value, target: ir.Value | None = None) -> Ou
 
 
 def _only_reshapes(b: Builder, node: ir.Node) -> bool:
-    if op_of(node) != "Transpose" or node in b.invalid:
-        return op_of(node) in RESHAPES and node not in b.invalid
-    perm, shape = forms.permutation(b, node), b.shape(node.inputs[0])
+    if op_of(node) != "Transpose" or node in b.facts.invalid:
+        return op_of(node) in RESHAPES and node not in b.facts.invalid
+    perm, shape = forms.permutation(b.facts, node), b.shape(node.inputs[0])
     if perm is None or shape is None:
         return False
     moved = [axis for axis in perm if shape[axis] != 1]
@@ -41,8 +41,8 @@ def _only_reshapes(b: Builder, node: ir.Node) -> bool:
 
 def _ignores_input_shape(b: Builder, source: ir.Value, target: ir.Value | None) -> bool:
     """Whether the Reshape at hand gives the same on `source`: a 0 copies a size of its input."""
-    entries, shape = b.dims(target), b.shape(source)
-    if attr(b.node, "allowzero", 0) or 0 not in (b.ints(target) or [0]):
+    entries, shape = b.facts.dims(target), b.shape(source)
+    if attr(b.node, "allowzero", 0) or 0 not in (b.facts.ints(target) or [0]):
         return True
     if entries is None or shape is None or 0 in entries[len(shape) :]:
         return False
@@ -53,7 +53,7 @@ def _ignores_input_shape(b: Builder, source: ir.Value, target: ir.Value | None) 
 def constant_reshape_target(b: Builder, x: ir.Value, target: ir.Value) -> Outcome:
     """A computed Reshape target is a constant, with 0 for a size that stays and -1 for one more."""
     shape = b.shape(b.output)
-    if shape is None or b.tensor(target) is not None:
+    if shape is None or b.facts.tensor(target) is not None:
         return None
     if (entries := constant_target(b.shape(x), shape)) is not None:
         return b.Reshape(x, b.constant(entries))
@@ -64,7 +64,7 @@ def constant_reshape_target(b: Builder, x: ir.Value, target: ir.Value) -> Outcom
 def constant_expand_target(b: Builder, x: ir.Value, target: ir.Value) -> Outcome:
     """A computed Expand target is a constant, with 1 for each size that stays."""
     source, shape = b.shape(x), b.shape(b.output)
-    if source is None or shape is None or b.tensor(target) is not None:
+    if source is None or shape is None or b.facts.tensor(target) is not None:
         return None
     padded = (1,) * (len(shape) - len(source)) + source
     entries = [1 if size == old else size for size, old in zip(shape, padded)]
@@ -79,7 +79,7 @@ def expand_chain(b: Builder, x: ir.Value, target: ir.Value) -> Outcome:
     inner, shape = made_by(x, "Expand"), b.shape(b.output)
     if inner is None or shape is None:
         return None
-    static = b.static_shape(b.output)
+    static = b.facts.static_shape(b.output)
     result = b.Expand(inner.inputs[0], target if static is None else b.constant(static))
     return (
         result

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import at_most
+from graphopt.ir.analysis import forms
 from graphopt.ir.nodes import attr
-from graphopt.ir.polynomial import divide_exactly
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.ir.symbolic.dims import at_most
+from graphopt.ir.symbolic.polynomial import divide_exactly
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
 
 _CROP = "tf_crop_and_resize"
 
@@ -20,7 +20,7 @@ def identity_resize(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 
     Equal sizes are not enough: a scale of 1.1 keeps a size of 3 and still moves the samples.
     """
-    inputs = forms.resize_inputs(b, b.node)
+    inputs = forms.resize_inputs(b.facts, b.node)
     if not _has_unit_scale(b, x, inputs):
         return None
     if inputs.coordinates == _CROP and not _is_whole_region(b, inputs.roi):
@@ -35,14 +35,14 @@ def identity_resize(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 @rule("Resize")
 def drop_resize_roi(b: Builder, x: ir.Value, *rest: ir.Value | None) -> Outcome:
     """The region of interest means nothing outside tf_crop_and_resize."""
-    inputs = forms.resize_inputs(b, b.node)
+    inputs = forms.resize_inputs(b.facts, b.node)
     if b.opset < 11 or not rest or rest[0] is None:
         return None
     if inputs.coordinates == _CROP:
         return Decline("this mode reads the region")
     if b.opset >= 13:
         return b.like(b.node, x, None, *rest[1:])
-    if inputs.roi is None and b.tensor(rest[0]) is not None:
+    if inputs.roi is None and b.facts.tensor(rest[0]) is not None:
         return None
     return b.like(b.node, x, b.constant([], ir.DataType.FLOAT), *rest[1:])  # Not optional yet.
 
@@ -50,9 +50,9 @@ def drop_resize_roi(b: Builder, x: ir.Value, *rest: ir.Value | None) -> Outcome:
 @rule("Resize")
 def resize_by_scales(b: Builder, x: ir.Value, *rest: ir.Value | None) -> Outcome:
     """Computed sizes that are whole multiples of the input's are constant scales."""
-    inputs, shape = forms.resize_inputs(b, b.node), b.shape(x)
-    sizes = b.dims(inputs.sizes)
-    if sizes is None or shape is None or b.tensor(inputs.sizes) is not None:
+    inputs, shape = forms.resize_inputs(b.facts, b.node), b.shape(x)
+    sizes = b.facts.dims(inputs.sizes)
+    if sizes is None or shape is None or b.facts.tensor(inputs.sizes) is not None:
         return None
     axes = forms.resize_axes(b.node, len(shape))
     scales = [divide_exactly(size, shape[axis]) for size, axis in zip(sizes, axes)]
@@ -68,9 +68,9 @@ def resize_by_scales(b: Builder, x: ir.Value, *rest: ir.Value | None) -> Outcome
 
 def _has_unit_scale(b: Builder, x: ir.Value, inputs: forms.ResizeInputs) -> bool:
     if inputs.sizes is None:
-        scales = forms.resize_scales(b, b.node)
-        return set(scales or ()) == {1} or b.fill(inputs.scales) == 1
-    sizes, shape = b.dims(inputs.sizes), b.shape(x)
+        scales = forms.resize_scales(b.facts, b.node)
+        return set(scales or ()) == {1} or b.facts.fill(inputs.scales) == 1
+    sizes, shape = b.facts.dims(inputs.sizes), b.shape(x)
     if sizes is None or shape is None:
         return False
     pairs = [(shape[a], size) for a, size in zip(forms.resize_axes(b.node, len(shape)), sizes)]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.facts import RESHAPES
+from graphopt.composites.common.heads import split_heads
+from graphopt.composites.rotary import ROTARY
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import RESHAPES
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, operand, present, use_count
-from graphopt.ir.ops import UNARY
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.heads import Heads, split_heads
-from graphopt.passes.matching import both_orders, keeps_shape, sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.ir.op_families import UNARY
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import both_orders, keeps_shape, sole
+from graphopt.passes.patterns.heads import Heads
 from graphopt.passes.rules.slices import static_range
 
 _DEEPEST = 12
@@ -24,7 +26,7 @@ _MOST_EXAMINED = 1 << 24
     "Add",
     exactness=Exactness.ROUNDING,
     phase=Phase.FUSE,
-    when=lambda b: b.can_fuse("RotaryEmbedding") and b.options.target != "triton",
+    when=lambda b: b.can_fuse(ROTARY),
 )
 def fuse_rotary(b: Builder, first: ir.Value, second: ir.Value) -> Outcome:
     """x * cos + [-x2, x1] * sin = RotaryEmbedding(x), where cos and sin repeat their first half."""
@@ -46,10 +48,8 @@ def fuse_rotary(b: Builder, first: ir.Value, second: ir.Value) -> Outcome:
     operand_ = split.packed(b) if split.is_packable else x
     halves = [_cache(b, table, operand_) for table in tables]
     if not split.is_packable:
-        return b.fused("RotaryEmbedding", x, *halves)
-    return split_heads(
-        b, b.fused("RotaryEmbedding", operand_, *halves, num_heads=heads), heads, size
-    )
+        return b.fused(ROTARY, x, *halves)
+    return split_heads(b, b.fused(ROTARY, operand_, *halves, num_heads=heads), heads, size)
 
 
 @rule("Mul", phase=Phase.FINISH)
@@ -58,17 +58,17 @@ def sign_into_factor(b: Builder, first: ir.Value, second: ir.Value) -> Outcome:
     for joined, factor in both_orders(first, second):
         concat, shape = sole(joined, "Concat"), b.shape(joined)
         negations = [sole(part, "Neg") for part in concat.inputs] if concat else []
-        if not concat or not shape or not any(negations) or not b.is_float(joined):
+        if not concat or not shape or not any(negations) or not b.facts.is_float(joined):
             continue
         if attr(concat, "axis") not in (-1, len(shape) - 1):
             continue
         sizes = [(b.shape(part) or (None,))[-1] for part in concat.inputs]
         if not all(isinstance(size, int) for size in sizes):
             return Decline("the pieces have dynamic sizes")
-        if b.tensor(factor) is None and use_count(factor) < 2:
+        if b.facts.tensor(factor) is None and use_count(factor) < 2:
             return Decline("nothing else shares the factor")
         signs = b.constant(np.repeat([-1 if n else 1 for n in negations], sizes), b.dtype(joined))  # type: ignore[arg-type]
-        if not keeps_shape(b, factor, signs):
+        if not keeps_shape(b.facts, factor, signs):
             return Decline("the signs would enlarge the factor")
         pieces = [node.inputs[0] if node else part for node, part in zip(negations, concat.inputs)]
         return b.Mul(b.like(concat, *pieces), b.Mul(factor, signs))
@@ -111,7 +111,7 @@ def _piece(b: Builder, value: ir.Value) -> tuple[ir.Value, tuple[int, int, int] 
     if node := made_by(value, "Slice"):
         return operand(node, 0), static_range(b, node)
     node, rank = made_by(value, "Split"), b.rank(value)
-    sizes = forms.split_sizes(b, node) if node and rank else None
+    sizes = forms.split_sizes(b.facts, node) if node and rank else None
     if not node or not rank or not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     index = node.outputs.index(value)
@@ -123,7 +123,7 @@ def _repeats_its_half(b: Builder, table: ir.Value, depth: int) -> bool:
     shape, node = b.shape(table), table.producer()
     if not shape or depth > _DEEPEST:
         return False
-    if (tensor := b.tensor(table)) is not None:
+    if (tensor := b.facts.tensor(table)) is not None:
         if tensor.size > _MOST_EXAMINED:
             return False
         first, second = np.array_split(tensor.numpy(), 2, -1)
@@ -137,7 +137,7 @@ def _repeats_its_half(b: Builder, table: ir.Value, depth: int) -> bool:
         along_last = attr(node, "axis", 0) in (-1, (b.rank(node.inputs[0]) or 0) - 1)
         source = None if along_last else node.inputs[0]
     elif node and made_by(table, "Slice"):
-        cuts = forms.slice_cuts(b, node)
+        cuts = forms.slice_cuts(b.facts, node)
         source = node.inputs[0] if cuts and len(shape) - 1 not in cuts else None
     else:
         source = (

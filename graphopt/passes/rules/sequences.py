@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, op_of, present
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
 
 _MOST_PIECES = 256
 _UNKNOWN_PLACE = Decline("the position is not a constant inside the sequence")
@@ -16,7 +16,7 @@ _UNKNOWN_PLACE = Decline("the position is not a constant inside the sequence")
 @rule("SplitToSequence")
 def split_to_tensors(b: Builder, x: ir.Value, split: ir.Value | None = None) -> Outcome:
     """A SplitToSequence into a known number of pieces is a Split."""
-    shape, given = b.shape(x), (1,) if split is None else b.ints(split)
+    shape, given = b.shape(x), (1,) if split is None else b.facts.ints(split)
     readers = {op_of(node) for node in b.output.consumers()}
     if b.output.is_graph_output() or not readers <= {
         "SequenceAt",
@@ -96,7 +96,7 @@ def _items(sequence: ir.Value) -> list[ir.Value] | None:
 
 
 def _place(b: Builder, position: ir.Value, length: int, last: int) -> int | None:
-    index = b.ints(position)
+    index = b.facts.ints(position)
     if index is None or len(index) != 1 or not -length <= index[0] <= last:
         return None
     return index[0] + length if index[0] < 0 else index[0]

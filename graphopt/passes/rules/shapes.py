@@ -6,12 +6,12 @@ from itertools import groupby
 
 import onnx_ir as ir
 
-from graphopt.ir.dims import Shape
 from graphopt.ir.nodes import made_by, op_of, operand, present
-from graphopt.ir.ops import ELEMENTWISE
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import keeps_shape, sole
-from graphopt.passes.rule import Decline, Outcome, rule
+from graphopt.ir.op_families import ELEMENTWISE
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, rule
+from graphopt.passes.patterns.arithmetic import keeps_shape, sole
 
 _INT64 = ir.DataType.INT64
 _REARRANGE = ("Cast", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Where")
@@ -66,7 +66,7 @@ def shape_before_elementwise(b: Builder, x: ir.Value) -> Outcome:
         return None
     operands = present(inner)
     for source in operands:
-        if all(other is source or keeps_shape(b, source, other) for other in operands):
+        if all(other is source or keeps_shape(b.facts, source, other) for other in operands):
             return b.like(b.node, source)
     return Decline("no operand is sure to have the result's shape")
 
@@ -79,7 +79,7 @@ def shape_of_filled(b: Builder, x: ir.Value) -> Outcome:
 
 
 def _dynamic_vector(b: Builder) -> Shape | None:
-    sizes = b.dims(b.output)
+    sizes = b.facts.dims(b.output)
     if not sizes or b.rank(b.output) != 1 or b.dtype(b.output) != _INT64:
         return None
-    return None if b.ints(b.output) is not None else sizes
+    return None if b.facts.ints(b.output) is not None else sizes

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.facts import all_ints
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.building import spelling
+from graphopt.ir.io.weights import Tensor, derive, dims_of
 from graphopt.ir.nodes import attr, only_user, op_of, operand
-from graphopt.ir.weights import Tensor, derive, dims_of
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import constant_last
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import constant_last
 
 _MOST_SIBLINGS = 64
 _MANY_ROWS = 1024
@@ -37,14 +37,15 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     parts = [part for node in x.consumers() if (part := _projection(b, node, x))]
     if len(parts) < 2:
         return None
+    for_kernels = b.policy.target.generates_kernels
     biases = sum(part.bias is not None for part in parts)
-    if b.options.target != "triton" and len(parts) + biases <= 2 + bool(biases):
+    if not for_kernels and len(parts) + biases <= 2 + bool(biases):
         return Decline("with the Split, it would take as many nodes")
-    if b.options.target != "triton" and _static_rows(b, x) >= _MANY_ROWS:
+    if not for_kernels and _static_rows(b, x) >= _MANY_ROWS:
         return Decline("the products are large enough that the Split's copy would cost more")
     dtype, depth = parts[0].weights.dtype, dims_of(parts[0].weights)[0]
     widths = [dims_of(part.weights)[1] for part in parts]
-    if b.options.target == "triton" and len(widths) == 2 and len(set(widths)) == 1:
+    if for_kernels and len(widths) == 2 and len(set(widths)) == 1:
         return Decline("one kernel computes both, and can combine them before it stores anything")
     joined = derive(
         lambda *blocks: np.concatenate(blocks, 1),
@@ -70,15 +71,15 @@ def _projection(b: Builder, node: ir.Node, x: ir.Value) -> _Projection | None:
     if op_of(node) != "MatMul" or node.inputs[0] is not x or not b.is_ahead(node):
         return None
     matrix, result = node.inputs[1], node.outputs[0]
-    weights, shape = b.tensor(matrix), b.shape(x)
-    if weights is None or not b.may_alter(matrix) or not b.is_float(matrix) or not shape:
+    weights, shape = b.facts.tensor(matrix), b.shape(x)
+    if weights is None or not b.may_alter(matrix) or not b.facts.is_float(matrix) or not shape:
         return None
     if len(weights.shape) != 2 or not weights.size or weights.shape[0] != shape[-1]:
         return None
     add = only_user(result)
-    found = add and op_of(add) == "Add" and b.is_ahead(add) and constant_last(b, add)
+    found = add and op_of(add) == "Add" and b.is_ahead(add) and constant_last(b.facts, add)
     if add and found and b.shape(found[1]) == dims_of(weights)[1:]:
-        return _Projection(weights, b.tensor(found[1]), add.outputs[0])
+        return _Projection(weights, b.facts.tensor(found[1]), add.outputs[0])
     return _Projection(weights, None, result)
 
 
@@ -103,8 +104,8 @@ def reshape_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcom
 @rule("Split", phase=Phase.FINISH)
 def transpose_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A Transpose that most pieces of a Split go through is done once, before the Split."""
-    readers, sizes = _readers(b, "Transpose"), all_ints(forms.split_sizes(b, b.node))
-    perms = [perm for node in readers if (perm := forms.permutation(b, node))]
+    readers, sizes = _readers(b, "Transpose"), all_ints(forms.split_sizes(b.facts, b.node))
+    perms = [perm for node in readers if (perm := forms.permutation(b.facts, node))]
     if not sizes or len(perms) != len(sizes):
         return None
     common, count = Counter(perms).most_common(1)[0]

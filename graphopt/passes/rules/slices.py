@@ -6,15 +6,15 @@ from itertools import accumulate, groupby
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import ShapeConflict
-from graphopt.ir.facts import all_ints
-from graphopt.ir.forms import INT64_MAX, normalize_axis
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, op_of, operand, present
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import sole
-from graphopt.passes.rule import Decline, Outcome, Phase, rule
+from graphopt.ir.symbolic.dims import ShapeConflict
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import sole
 
 Cuts = dict[int, tuple[int, int, int]]
 _MOST_SIBLINGS = 256
@@ -24,7 +24,7 @@ _MOST_SIBLINGS = 256
 def slice_chain(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """Two Slices in a row are one, if they cut different axes or both count from the front."""
     inner = sole(x, "Slice")
-    if inner is None or inner in b.invalid:
+    if inner is None or inner in b.facts.invalid:
         return None
     first, second = _constant_cuts(b, inner), _constant_cuts(b, b.node)
     if first is None or second is None or b.rank(x) is None:
@@ -40,7 +40,7 @@ def slice_chain(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 
 def _constant_cuts(b: Builder, node: ir.Node) -> Cuts | None:
     """Forward cuts of static axes come counted from the front."""
-    cuts, shape, result = forms.slice_cuts(b, node), b.shape(node.inputs[0]), {}
+    cuts, shape, result = forms.slice_cuts(b.facts, node), b.shape(node.inputs[0]), {}
     if not cuts or shape is None:
         return None
     for axis, cut in cuts.items():
@@ -55,10 +55,10 @@ def _constant_cuts(b: Builder, node: ir.Node) -> Cuts | None:
 def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
     """The axis, start and end of a Slice or Gather that takes one static run of a static axis."""
     shape = b.shape(node.inputs[0])
-    if shape is None or node in b.invalid:
+    if shape is None or node in b.facts.invalid:
         return None
     if op_of(node) == "Gather":
-        axis, picks = attr(node, "axis", 0), b.ints(node.inputs[1])
+        axis, picks = attr(node, "axis", 0), b.facts.ints(node.inputs[1])
         if not -len(shape) <= axis < len(shape) or not isinstance(size := shape[axis], int):
             return None
         if not picks or b.rank(node.inputs[1]) != 1 or not -size <= picks[0] < size:
@@ -83,7 +83,12 @@ def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
 def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """Slices or Gathers that share out one static axis between them are one Split."""
     own, shape = static_range(b, b.node), b.shape(x)
-    if own is None or shape is None or b[x].data is not None or len(x.uses()) > _MOST_SIBLINGS:
+    if (
+        own is None
+        or shape is None
+        or b.facts[x].data is not None
+        or len(x.uses()) > _MOST_SIBLINGS
+    ):
         return None
     pieces = {
         found[1:]: node.outputs[0]
@@ -105,7 +110,7 @@ def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 @rule("Slice")
 def slice_of_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A Slice that takes exactly one operand of a Concat is that operand."""
-    concat, spans, rank = made_by(x, "Concat"), forms.slice_spans(b, b.node), b.rank(x)
+    concat, spans, rank = made_by(x, "Concat"), forms.slice_spans(b.facts, b.node), b.rank(x)
     if concat is None or spans is None or not rank:
         return None
     axis = normalize_axis(attr(concat, "axis"), rank)
@@ -151,7 +156,7 @@ def flatten_concat(b: Builder, *parts: ir.Value) -> Outcome:
         elif shape is None or shape[axis] != 0:
             flat.append(part)
     joined = []
-    for small, group in groupby(flat, lambda part: b.ints(part) is not None):
+    for small, group in groupby(flat, lambda part: b.facts.ints(part) is not None):
         run = list(group)
         if small and 1 < len(run) < len(flat) and all_ints(b.shape(b.output)) is not None:
             run = [b.Concat(*run, axis=axis)]

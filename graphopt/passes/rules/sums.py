@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import Shape
-from graphopt.ir.facts import all_ints
+from graphopt.composites.add_n import ADD_N, INEXACT_SUM, VARIADIC_SUM, sum_along, sums_exactly
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.building import spelling
 from graphopt.ir.nodes import TENSORFLOW_DOMAIN, attr, is_add_n, made_by, op_of, operand, present
-from graphopt.passes import spelling
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import sole
-from graphopt.passes.rule import ANY_OP, Decline, Exactness, Outcome, rule
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Outcome, rule
+from graphopt.passes.patterns.arithmetic import sole
 from graphopt.passes.rules.slices import static_range
 
-FEWEST_STACKED = 5
 _MOST_TERMS = 1024
-_INT64 = ir.DataType.INT64
-_INEXACT = "ONNX Runtime's ReduceSum rounds 64-bit integers to float64"
 
 
 @rule(
@@ -36,22 +33,7 @@ def addn_to_reduce_sum(b: Builder, *addends: ir.Value) -> Outcome:
         return None
     if isinstance(whole := _as_reduction(b, addends), ir.Value):
         return whole
-    if b.options.target != "onnx":
-        return _added(b, addends)
-    if len(addends) < FEWEST_STACKED:
-        return reduce(b.Add, addends)
-    if not _sums_exactly(b, b.output):
-        return Decline(_INEXACT)
-    shape = b.shape(b.output)
-    if shape and 1 in shape:
-        return _summed(b, b.Concat(*addends, axis=shape.index(1)), shape.index(1), keep=True)
-    if shape:
-        joined = b.Concat(*addends, axis=len(shape) - 1)
-        if stack := spelling.reshape_to(b, joined, (*shape[:-1], len(addends), shape[-1])):
-            return _summed(b, stack, len(shape) - 1)
-    return _summed(
-        b, b.ConcatFromSequence(b.SequenceConstruct(*addends), axis=0, new_axis=1), 0, like=b.output
-    )
+    return b.fused(ADD_N, *addends)
 
 
 @rule("Add", "Sum", exactness=Exactness.ROUNDING)
@@ -69,24 +51,26 @@ def sum_of_slices(b: Builder, *addends: ir.Value) -> Outcome:
     return None if pending else _as_reduction(b, terms)
 
 
-@rule("ReduceSum", exactness=Exactness.ROUNDING, when=lambda b: b.options.target != "onnx")
+@rule("ReduceSum", exactness=Exactness.ROUNDING, when=lambda b: b.spelling(ADD_N) is VARIADIC_SUM)
 def unstack_sum(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """For ONNX Runtime and Triton, a sum over a stack is the Sum of what was stacked."""
     widening = sole(x, "Cast")
     stack = operand(widening, 0) if widening else x
-    axes, keeps = forms.int_list(b, b.node, "axes", 1), attr(b.node, "keepdims", 1)
+    axes, keeps = forms.int_list(b.facts, b.node, "axes", 1), attr(b.node, "keepdims", 1)
     if node := sole(stack, "ConcatFromSequence"):
         items = made_by(node.inputs[0], "SequenceConstruct")
         over_it = attr(node, "new_axis", 0) and axes == (attr(node, "axis"),) and not keeps
     else:
         reshape = sole(stack, "Reshape")
         items = sole(reshape.inputs[0] if reshape else stack, "Concat")
-        over_it = items and _is_stack(b, items, b.shape(stack) or (), forms.reduced_axes(b, b.node))
+        over_it = items and _is_stack(
+            b, items, b.shape(stack) or (), forms.reduced_axes(b.facts, b.node)
+        )
     if items is None:
         return None
     if not over_it:
         return Decline("the sum is not over the stacked tensors alone")
-    return _added(b, [b.like(widening, item) if widening else item for item in present(items)])
+    return b.fused(ADD_N, *(b.like(widening, x) if widening else x for x in present(items)))
 
 
 def _is_stack(b: Builder, concat: ir.Node, shape: Shape, axes: tuple[int, ...] | None) -> bool:
@@ -109,21 +93,21 @@ class _Piece(NamedTuple):
 
 def _piece(b: Builder, value: ir.Value) -> _Piece | None:
     node = made_by(value, "Gather", "Slice", "Split", "Squeeze")
-    shape = b.shape(node.inputs[0]) if node and node not in b.invalid else None
+    shape = b.shape(node.inputs[0]) if node and node not in b.facts.invalid else None
     if node is None or not shape:
         return None
     source, axis = operand(node, 0), attr(node, "axis", 0) % len(shape)
     if op_of(node) == "Squeeze":
         inner = None if made_by(source, "Squeeze") else _piece(b, source)
-        axes = [axis % len(shape) for axis in forms.int_list(b, node, "axes", 1) or ()]
+        axes = [axis % len(shape) for axis in forms.int_list(b.facts, node, "axes", 1) or ()]
         fits = inner and not inner.squeezed and axes == [inner.axis]
         return inner._replace(squeezed=True) if inner and fits else None
     if op_of(node) == "Split":
-        edges = [0, *accumulate(all_ints(forms.split_sizes(b, node)) or ())]
+        edges = [0, *accumulate(all_ints(forms.split_sizes(b.facts, node)) or ())]
         place = value.index() or 0
         return _Piece(source, axis, False, edges[place], edges[place + 1]) if edges[1:] else None
     if op_of(node) == "Gather" and b.rank(node.inputs[1]) == 0:
-        picks, size = b.ints(node.inputs[1]), shape[axis]
+        picks, size = b.facts.ints(node.inputs[1]), shape[axis]
         if not picks or not isinstance(size, int):
             return None
         return _Piece(source, axis, True, picks[0] % size, picks[0] % size + 1)
@@ -140,33 +124,9 @@ def _as_reduction(b: Builder, terms: Sequence[ir.Value]) -> Outcome:
     wanted = [(number * width, (number + 1) * width) for number in range(len(pieces))]
     if sorted(piece[3:] for piece in pieces) != wanted or shape[axis] != width * len(pieces):
         return Decline("the slices do not share out the whole axis equally")
-    if not _sums_exactly(b, x):
-        return Decline(_INEXACT)
+    if not sums_exactly(b, x):
+        return Decline(INEXACT_SUM)
     if width == 1:
-        return _summed(b, x, axis, keep=not squeezed)
+        return sum_along(b, x, axis, keep=not squeezed)
     stack = spelling.reshape_to(b, x, (*shape[:axis], len(pieces), width, *shape[axis + 1 :]))
-    return _summed(b, stack, axis) if stack else Decline("no constant shape splits the axis")
-
-
-def _sums_exactly(b: Builder, x: ir.Value) -> bool:
-    dtype = b.dtype(x)
-    return b.is_float(x) or (dtype is not None and dtype.is_integer() and dtype.bitwidth < 64)
-
-
-def _summed(
-    b: Builder, stack: ir.Value, axis: int, *, keep: bool = False, like: ir.Value | None = None
-) -> ir.Value:
-    """ONNX Runtime's ReduceSum saturates, so integers are widened, and wrap when cast back."""
-    dtype = b.dtype(like or stack)
-    if dtype is None or not dtype.is_integer():
-        return spelling.with_axes(b, "ReduceSum", stack, [axis], keepdims=int(keep))
-    wide = spelling.with_axes(
-        b, "ReduceSum", b.Cast(stack, to=int(_INT64)), [axis], keepdims=int(keep)
-    )
-    return b.Cast(wide, to=int(dtype))
-
-
-def _added(b: Builder, addends: Sequence[ir.Value]) -> ir.Value:
-    return (
-        b.Sum(*addends) if len(addends) > 2 and b.is_float(addends[0]) else reduce(b.Add, addends)
-    )
+    return sum_along(b, stack, axis) if stack else Decline("no constant shape splits the axis")

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphopt.ir import forms
-from graphopt.ir.dims import at_most
+from graphopt.ir.analysis import forms
 from graphopt.ir.nodes import attr, made_by, op_of
-from graphopt.passes.axes import (
+from graphopt.ir.symbolic.dims import at_most
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import sole
+from graphopt.passes.patterns.axes import (
     Perm,
     can_move,
     data_inputs,
@@ -17,9 +20,6 @@ from graphopt.passes.axes import (
     is_norm_statistic,
     transposed,
 )
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import sole
-from graphopt.passes.rule import Decline, Exactness, Outcome, Phase, rule
 
 _LARGEST_REGION = 64
 
@@ -28,9 +28,9 @@ _LARGEST_REGION = 64
 def transpose_chain(b: Builder, x: ir.Value) -> Outcome:
     """Two Transposes in a row are one, with the permutations composed."""
     inner = made_by(x, "Transpose")
-    if inner is None or inner in b.invalid:
+    if inner is None or inner in b.facts.invalid:
         return None
-    first, second = forms.permutation(b, inner), forms.permutation(b, b.node)
+    first, second = forms.permutation(b.facts, inner), forms.permutation(b.facts, b.node)
     if first is None or second is None:
         return Decline("the rank is not known")
     return b.Transpose(inner.inputs[0], perm=[first[axis] for axis in second])
@@ -40,8 +40,8 @@ def transpose_chain(b: Builder, x: ir.Value) -> Outcome:
 def transpose_between_reshapes(b: Builder, turned: ir.Value, target: ir.Value) -> Outcome:
     """Merging the leading axes, swapping the last two and unmerging is one Transpose."""
     swap = sole(turned, "Transpose")
-    merge = made_by(swap.inputs[0], "Reshape") if swap and swap not in b.invalid else None
-    if not swap or not merge or forms.permutation(b, swap) != (0, 2, 1):
+    merge = made_by(swap.inputs[0], "Reshape") if swap and swap not in b.facts.invalid else None
+    if not swap or not merge or forms.permutation(b.facts, swap) != (0, 2, 1):
         return None
     source, merged = b.shape(merge.inputs[0]), b.shape(swap.inputs[0])
     if not source or not merged or len(source) < 3:
@@ -49,7 +49,10 @@ def transpose_between_reshapes(b: Builder, turned: ir.Value, target: ir.Value) -
     swapped = (*source[:-2], source[-1], source[-2])
     proved = (merged[1:], b.shape(b.output)) == (source[-2:], swapped)
     # With a length of 0, the shapes are odd, but the second Reshape then fails or is empty anyway.
-    as_asked = ((b.dims(merge.inputs[1]) or ())[1:], b.dims(target)) == (source[-2:], swapped)
+    as_asked = ((b.facts.dims(merge.inputs[1]) or ())[1:], b.facts.dims(target)) == (
+        source[-2:],
+        swapped,
+    )
     if not proved and not (
         as_asked and len(source) > 3 and all(at_most(1, size) for size in swapped[1:-1])
     ):
@@ -63,7 +66,7 @@ def cancel_transposes(b: Builder, x: ir.Value) -> Outcome:
     """Transposes around elementwise operators, reductions, Softmax, Concat, Slice and Pad cancel,
     or fold into constants, when that leaves fewer of them.
     """
-    perm = forms.permutation(b, b.node)
+    perm = forms.permutation(b.facts, b.node)
     region = _region(b, x, len(perm)) if perm else []
     if not perm or not region:
         return None
@@ -105,7 +108,7 @@ def _cost(b: Builder, leaf: ir.Value, perm: Perm, region: Sequence[ir.Node]) -> 
     if set(shape) <= {1} or b.may_alter(leaf):
         return 0
     turn = made_by(leaf, "Transpose")
-    first = forms.permutation(b, turn) if turn and turn not in b.invalid else None
+    first = forms.permutation(b.facts, turn) if turn and turn not in b.facts.invalid else None
     if first is None or len(first) != len(perm):
         return 1 if len(shape) == len(perm) else None
     dies = not leaf.is_graph_output() and all(user in region for user in leaf.consumers())
@@ -117,7 +120,7 @@ def _cost(b: Builder, leaf: ir.Value, perm: Perm, region: Sequence[ir.Node]) -> 
 def shape_before_transpose(b: Builder, x: ir.Value) -> Outcome:
     """Shape(Transpose(x)) is a Gather from Shape(x), where nothing else needs the Transpose."""
     turn = made_by(x, "Transpose")
-    perm = forms.permutation(b, turn) if turn and turn not in b.invalid else None
+    perm = forms.permutation(b.facts, turn) if turn and turn not in b.facts.invalid else None
     if turn is None or not perm:
         return None
     if x.is_graph_output() or any(op_of(node) != "Shape" for node in x.consumers()):

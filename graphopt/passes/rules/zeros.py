@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir.nodes import op_of
-from graphopt.passes.builder import Builder
-from graphopt.passes.matching import both_orders, keeps_shape
-from graphopt.passes.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, rule
+from graphopt.passes.patterns.arithmetic import both_orders, keeps_shape
 
 _MOST_STORED = 64
 
@@ -24,7 +24,7 @@ def integer_times_zero(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """For integers and booleans, x * 0, x & 0 and 0 / x are zeros of the broadcast shape."""
     if (found := _other_and_zero(b, x, y)) is None:
         return None
-    if not b.is_integer(found[1]) and b.dtype(found[1]) != ir.DataType.BOOL:
+    if not b.facts.is_integer(found[1]) and b.dtype(found[1]) != ir.DataType.BOOL:
         return Decline("in floats, inf * 0 is NaN and -1 * 0 is -0")
     return _filled(b, 0, *found)
 
@@ -33,7 +33,7 @@ def integer_times_zero(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
 def float_times_zero(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """For finite floats, x * 0 and 0 / x are zeros of the broadcast shape."""
     found = _other_and_zero(b, x, y)
-    return _filled(b, 0, *found) if found and b.is_float(found[1]) else None
+    return _filled(b, 0, *found) if found and b.facts.is_float(found[1]) else None
 
 
 @rule("BitwiseXor", "Sub", "Xor", when=_has_expand)
@@ -41,7 +41,7 @@ def integer_minus_itself(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """For integers and booleans, x - x and x ^ x are zeros."""
     if x is not y:
         return None
-    if not b.is_integer(x) and b.dtype(x) != ir.DataType.BOOL:
+    if not b.facts.is_integer(x) and b.dtype(x) != ir.DataType.BOOL:
         return Decline("in floats, inf - inf is NaN")
     return _filled(b, 0, x, None)
 
@@ -49,41 +49,41 @@ def integer_minus_itself(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
 @rule("Sub", exactness=Exactness.FINITE, when=_has_expand)
 def float_minus_itself(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """For finite floats, x - x is zeros."""
-    return _filled(b, 0, x, None) if x is y and b.is_float(x) else None
+    return _filled(b, 0, x, None) if x is y and b.facts.is_float(x) else None
 
 
 @rule("Mod", when=_has_expand)
 def integer_modulo_one(b: Builder, x: ir.Value, one: ir.Value) -> Outcome:
     """For integers, x % 1 is zeros of the broadcast shape."""
-    if b.fill(one) != 1:
+    if b.facts.fill(one) != 1:
         return None
-    return _filled(b, 0, x, one) if b.is_integer(one) else Decline("floats have a fraction")
+    return _filled(b, 0, x, one) if b.facts.is_integer(one) else Decline("floats have a fraction")
 
 
 @rule("Or", when=_has_expand)
 def or_true(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
     """x | true is true, in the broadcast shape."""
     for other, true in both_orders(x, y):
-        if b.fill(true) == 1:
+        if b.facts.fill(true) == 1:
             return _filled(b, 1, other, true)
     return None
 
 
 def _other_and_zero(b: Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     orders = [(y, x)] if op_of(b.node) == "Div" else both_orders(x, y)
-    return next((pair for pair in orders if b.fill(pair[1]) == 0), None)
+    return next((pair for pair in orders if b.facts.fill(pair[1]) == 0), None)
 
 
 def _filled(b: Builder, number: int, x: ir.Value, partner: ir.Value | None) -> ir.Value:
     """`number` in the shape that `x` and `partner` broadcast to, whatever their ranks."""
-    dtype, shape = b.dtype(partner or x), b.static_shape(b.output)
+    dtype, shape = b.dtype(partner or x), b.facts.static_shape(b.output)
     if shape is not None and math.prod(shape) <= _MOST_STORED:
         return b.constant(np.full(shape, number), dtype)
     filled = b.constant(number, dtype)
     if shape is not None:
         return b.Expand(filled, b.constant(shape))
-    if partner is not None and not keeps_shape(b, x, partner):
-        filled = partner if b.fill(partner) == number else b.Expand(filled, b.Shape(partner))
-        if keeps_shape(b, partner, x):
+    if partner is not None and not keeps_shape(b.facts, x, partner):
+        filled = partner if b.facts.fill(partner) == number else b.Expand(filled, b.Shape(partner))
+        if keeps_shape(b.facts, partner, x):
             return filled
     return b.Expand(filled, b.Shape(x))

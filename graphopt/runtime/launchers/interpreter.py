@@ -20,7 +20,7 @@ import torch
 import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
-from graphopt.lowering.float8 import FNUZ, OCP
+from graphopt.ir.dtypes import FNUZ, OCP
 from graphopt.rocm.gpus import DEFAULT_GPU, Gpu
 from graphopt.rocm.limits import grid_of
 from graphopt.rocm.toolchain import TRITON_LOCK, Kernel, load_function

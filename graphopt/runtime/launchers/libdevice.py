@@ -6,15 +6,12 @@ Each function is computed in float64 and then rounded, so it is at least as exac
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
-
-from graphopt.lowering.codegen.arithmetic import LIBRARY_FUNCTIONS
 
 _NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "erf": lambda x: torch.from_numpy(x).erf().numpy(),
@@ -33,6 +30,9 @@ def _on_tiles(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-LIBDEVICE = SimpleNamespace(
-    **{name: _on_tiles(_NOT_IN_NUMPY.get(name) or getattr(np, name)) for name in LIBRARY_FUNCTIONS}
-)
+class _Library:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return _on_tiles(_NOT_IN_NUMPY.get(name) or getattr(np, name))
+
+
+LIBDEVICE = _Library()

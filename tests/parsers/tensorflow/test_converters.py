@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import graphopt
-from graphopt.ir.serialize import to_proto
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.tensorflow import reader  # noqa: F401
 from graphopt.parsers.tensorflow.registry import CONVERTERS
 from graphopt.parsers.tensorflow.schema import message

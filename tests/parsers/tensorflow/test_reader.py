@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 import graphopt
 from graphopt.cli.main import main
-from graphopt.ir.serialize import to_proto
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.tensorflow.schema import message
 from tests.support import ROOT, assert_same, operators, run
 

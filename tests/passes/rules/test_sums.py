@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.ir.infer import analyze
+from graphopt.inference import analyze
 from graphopt.parsers.onnx import read_proto
 from tests.lowering.support import assert_kernels_agree, kinds
 from tests.passes.cases import declines, each, fires

@@ -1,19 +1,7 @@
 """Each TensorFlow operator in ONNX's terms, one family a file."""
 
-from graphopt.parsers.tensorflow.ops import (  # noqa: F401  (Importing a family registers it.)
-    control,
-    convolutions,
-    detection,
-    elementwise,
-    images,
-    indexing,
-    lists,
-    loops,
-    network,
-    pooling,
-    reductions,
-    segments,
-    shapes,
-    signals,
-    sources,
-)
+from __future__ import annotations
+
+from graphopt.discovery import modules_of
+
+modules_of(__name__)  # Importing a family registers it.

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import Builder, Type, known
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
 from graphopt.parsers.tensorflow.graph import Callee
 from graphopt.parsers.tensorflow.ops.lists import List, Listed, as_sequence
 from graphopt.parsers.tensorflow.registry import converts
@@ -26,18 +26,18 @@ def call(scope: Scope, *arguments: Any, f: Callee) -> list[Any]:
 
 
 @converts("Switch", "_SwitchN", takes="anything")
-def switch(b: Builder, x: Any, _: Value, *, num_outs: int = 2) -> list[Any]:
+def switch(b: GraphBuilder, x: Any, _: Value, *, num_outs: int = 2) -> list[Any]:
     """By now it lies in a branch, which runs only when the output that it reads exists."""
     return [x] * min(num_outs, 1 << 16)
 
 
-def as_truth(b: Builder, x: Value) -> Value:
+def as_truth(b: GraphBuilder, x: Value) -> Value:
     """TensorFlow takes a tensor that is not a scalar as true unless it is empty."""
     return b.Greater(b.Size(x), 0) if b.rank(x) else b.cast(x, Type.BOOL)
 
 
 @converts("ToBool")
-def to_bool(b: Builder, x: Value) -> Value:
+def to_bool(b: GraphBuilder, x: Value) -> Value:
     return as_truth(b, x)
 
 
@@ -111,7 +111,7 @@ def _choice(scope: Scope, test: Value, *branches: Callable[[], list[Any]]) -> li
     return results
 
 
-def add_output(b: Builder, result: Value | List) -> Any:
+def add_output(b: GraphBuilder, result: Value | List) -> Any:
     """Make `result` an output of the graph at hand. Returns it as it is then."""
     listed = None if isinstance(result, Value) else as_sequence(b, result)
     value = result if isinstance(result, Value) else known(listed, "").sequence

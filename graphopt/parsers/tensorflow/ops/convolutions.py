@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from onnx_ir import Value
 
-from graphopt.ir.polynomial import Dim
-from graphopt.parsers.tensorflow.builder import Builder, known
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.parsers.tensorflow.builder import GraphBuilder, known
 from graphopt.parsers.tensorflow.ops.windows import (
     Format,
     Padding,
@@ -23,11 +23,11 @@ from graphopt.parsers.tensorflow.ops.windows import (
 from graphopt.parsers.tensorflow.registry import converts
 
 
-def _filter_shape(b: Builder, weights: Value) -> tuple[int, ...]:
+def _filter_shape(b: GraphBuilder, weights: Value) -> tuple[int, ...]:
     return known(b.static_shape(weights), "the filter's shape")
 
 
-def _as_onnx_filter(b: Builder, weights: Value, spare: int | None = None) -> Value:
+def _as_onnx_filter(b: GraphBuilder, weights: Value, spare: int | None = None) -> Value:
     weights = weights if spare is None else b.Squeeze(weights, [spare])
     rank = b.rank_of(weights)
     return b.Transpose(weights, perm=[rank - 1, rank - 2, *range(rank - 2)])
@@ -35,7 +35,7 @@ def _as_onnx_filter(b: Builder, weights: Value, spare: int | None = None) -> Val
 
 @converts("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def conv(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     weights: Value,
     *,
@@ -63,7 +63,7 @@ def conv(
 
 @converts("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def conv_transpose(
-    b: Builder,
+    b: GraphBuilder,
     target: Value,
     weights: Value,
     x: Value,
@@ -127,7 +127,7 @@ def _constant_crops(
 
 @converts("ExtractImagePatches")
 def patches(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     *,
     ksizes: Sequence[int],

@@ -9,13 +9,13 @@ from typing import Literal
 from onnx_ir import Value
 
 from graphopt.errors import UnsupportedError
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 
 
 @converts("CropAndResize")
 def crop_and_resize(
-    b: Builder,
+    b: GraphBuilder,
     images: Value,
     boxes: Value,
     owners: Value,
@@ -47,7 +47,7 @@ def crop_and_resize(
     return b.Where(b.Unsqueeze(inside, [3]), result, extrapolation_value)
 
 
-def _sample_places(b: Builder, boxes: Value, count: Value, axis: int, last: Value) -> Value:
+def _sample_places(b: GraphBuilder, boxes: Value, count: Value, axis: int, last: Value) -> Value:
     start, end = (b.Gather(boxes, [axis + corner], axis=1) for corner in (0, 2))
     steps, gaps = (b.cast(value, Type.FLOAT) for value in (b.count_to(count), b.Sub(count, 1)))
     spread = b.Add(b.Mul(start, last), b.Mul(steps, b.Div(b.Mul(b.Sub(end, start), last), gaps)))
@@ -55,7 +55,7 @@ def _sample_places(b: Builder, boxes: Value, count: Value, axis: int, last: Valu
     return b.Unsqueeze(places, [2 - axis])
 
 
-def _suppressed(b: Builder, boxes: Value, scores: Value, most: Value, *limits: Value) -> Value:
+def _suppressed(b: GraphBuilder, boxes: Value, scores: Value, most: Value, *limits: Value) -> Value:
     """Rows of batch, class and box."""
     boxes, scores, *thresholds = (b.cast(x, Type.FLOAT) for x in (boxes, scores, *limits))
     return b.NonMaxSuppression(boxes, scores, b.vector(most), *thresholds)
@@ -63,7 +63,7 @@ def _suppressed(b: Builder, boxes: Value, scores: Value, most: Value, *limits: V
 
 @converts(*(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
 def non_max_suppression(
-    b: Builder,
+    b: GraphBuilder,
     boxes: Value,
     scores: Value,
     most: Value,
@@ -83,7 +83,7 @@ def non_max_suppression(
 
 @converts("CombinedNonMaxSuppression")
 def combined_non_max_suppression(
-    b: Builder,
+    b: GraphBuilder,
     boxes: Value,
     scores: Value,
     most_each: Value,

@@ -11,8 +11,8 @@ from onnx_ir import Value
 
 from graphopt.errors import UnsupportedError
 from graphopt.ir.nodes import TENSORFLOW_DOMAIN
-from graphopt.ir.polynomial import is_nonnegative
-from graphopt.parsers.tensorflow.builder import OPSET, Builder, Type
+from graphopt.ir.symbolic.polynomial import is_nonnegative
+from graphopt.parsers.tensorflow.builder import OPSET, GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.scope import Scope
 from graphopt.parsers.tensorflow.tensors import (
@@ -43,7 +43,7 @@ _RENAMED = {name: name for name in (
 
 
 @converts(*_RENAMED)
-def renamed(b: Builder, *operands: Value, op: str) -> Value:
+def renamed(b: GraphBuilder, *operands: Value, op: str) -> Value:
     dtype = b.type_of(operands[0])
     if dtype == Type.STRING:
         raise UnsupportedError("it works on strings")
@@ -58,7 +58,7 @@ def renamed(b: Builder, *operands: Value, op: str) -> Value:
     *("StopGradient", "EnsureShape"),
     takes="anything",
 )
-def identity(b: Builder, x: Any, *, shape: Declared = None) -> Any:
+def identity(b: GraphBuilder, x: Any, *, shape: Declared = None) -> Any:
     return x
 
 
@@ -68,18 +68,18 @@ def identities(scope: Scope, *values: Any) -> Any:
 
 
 @converts("Print")
-def print_(b: Builder, x: Value, *_: Value, first_n: int = -1, summarize: int = 3) -> Value:
+def print_(b: GraphBuilder, x: Value, *_: Value, first_n: int = -1, summarize: int = 3) -> Value:
     return x
 
 
 @converts("Cast")
-def cast(b: Builder, x: Value, *, DstT: TypeCode, Truncate: Literal[False] = False) -> Value:
+def cast(b: GraphBuilder, x: Value, *, DstT: TypeCode, Truncate: Literal[False] = False) -> Value:
     return b.cast(x, DstT.onnx)
 
 
 @converts("Equal", "NotEqual")
 def equal(
-    b: Builder, x: Value, y: Value, *, op: str, incompatible_shape_error: bool = True
+    b: GraphBuilder, x: Value, y: Value, *, op: str, incompatible_shape_error: bool = True
 ) -> Value:
     """Shapes that do not broadcast are an error either way."""
     if b.type_of(x) == Type.STRING:
@@ -88,7 +88,7 @@ def equal(
 
 
 @converts("AddN", "AccumulateNV2")
-def add_n(b: Builder, *addends: Value, shape: Declared = None) -> Value:
+def add_n(b: GraphBuilder, *addends: Value, shape: Declared = None) -> Value:
     """A local function, so that the optimizer still knows that the addends have one shape."""
     name = f"AddN{len(addends)}"
     if (TENSORFLOW_DOMAIN, name, "") not in b.model.functions:
@@ -103,7 +103,7 @@ def add_n(b: Builder, *addends: Value, shape: Declared = None) -> Value:
     return b.make(name, addends, {}, domain=TENSORFLOW_DOMAIN)[0]
 
 
-def _atan2(b: Builder, y: Value, x: Value) -> Value:
+def _atan2(b: GraphBuilder, y: Value, x: Value) -> Value:
     def is_negative(v: Value) -> Value:
         return b.Or(b.Less(v, 0), b.Less(b.Reciprocal(v), 0))  # Which sees -0 too.
 
@@ -113,7 +113,7 @@ def _atan2(b: Builder, y: Value, x: Value) -> Value:
     return b.Where(is_negative(y), b.Neg(angle), angle)
 
 
-def _expm1(b: Builder, x: Value) -> Value:
+def _expm1(b: GraphBuilder, x: Value) -> Value:
     """2t / (1 - t), with t = tanh(x / 2), does not cancel near zero."""
     t = b.Tanh(b.Mul(x, 0.5))
     series = b.Mul(x, b.Add(b.Mul(x, 0.5), 1))
@@ -121,7 +121,7 @@ def _expm1(b: Builder, x: Value) -> Value:
     return b.Where(b.Less(b.Abs(x), 0.5), small, b.Sub(b.Exp(x), 1))
 
 
-def _log1p(b: Builder, x: Value) -> Value:
+def _log1p(b: GraphBuilder, x: Value) -> Value:
     """Dividing by the rounded sum's excess cancels the rounding error of 1 + x."""
     total = b.Add(x, 1)
     excess = b.Sub(b.Max(total, 0), 1)
@@ -130,7 +130,7 @@ def _log1p(b: Builder, x: Value) -> Value:
     return b.Where(exact, b.Log(total), corrected)
 
 
-def _floor_mod(b: Builder, x: Value, y: Value) -> Value:
+def _floor_mod(b: GraphBuilder, x: Value, y: Value) -> Value:
     if b.type_of(x).is_integer():
         return b.Mod(x, y)
     rest = b.Mod(x, y, fmod=1)
@@ -138,11 +138,11 @@ def _floor_mod(b: Builder, x: Value, y: Value) -> Value:
     return b.Where(crosses, b.Add(rest, y), rest)
 
 
-def _truncated_mod(b: Builder, x: Value, y: Value) -> Value:
+def _truncated_mod(b: GraphBuilder, x: Value, y: Value) -> Value:
     return b.Sub(x, b.Mul(b.Div(x, y), y)) if b.type_of(x).is_integer() else b.Mod(x, y, fmod=1)
 
 
-def _floor_div(b: Builder, x: Value, y: Value) -> Value:
+def _floor_div(b: GraphBuilder, x: Value, y: Value) -> Value:
     """ONNX's integer Div rounds towards zero, which is up where the two remainders differ."""
     dtype, quotient = b.type_of(x), b.Div(x, y)
     if not dtype.is_integer():
@@ -153,28 +153,28 @@ def _floor_div(b: Builder, x: Value, y: Value) -> Value:
     return b.Add(quotient, b.Div(b.Sub(b.Sub(x, b.Mul(quotient, y)), b.Mod(x, y)), y))
 
 
-def _truncated_div(b: Builder, x: Value, y: Value) -> Value:
+def _truncated_div(b: GraphBuilder, x: Value, y: Value) -> Value:
     quotient = b.Div(x, y)
     if b.type_of(x).is_integer():
         return quotient
     return b.Mul(b.Sign(quotient), b.Floor(b.Abs(quotient)))
 
 
-def _unless_zero(b: Builder, test: Value, result: Value) -> Value:
+def _unless_zero(b: GraphBuilder, test: Value, result: Value) -> Value:
     return b.Where(b.Equal(test, 0), 0, result)
 
 
-def _are_ordered_scalars(b: Builder, low: Value, high: Value) -> bool:
+def _are_ordered_scalars(b: GraphBuilder, low: Value, high: Value) -> bool:
     """Where the bounds cross, TensorFlow gives the lower one and Clip the upper."""
     least, most = b.scalar(low), b.scalar(high)
     return b.shape(low) == b.shape(high) == () and None not in (least, most) and least <= most  # type: ignore[operator]
 
 
-def _square(b: Builder, x: Value) -> Value:
+def _square(b: GraphBuilder, x: Value) -> Value:
     return b.Mul(x, x)
 
 
-def _round(b: Builder, x: Value) -> Value:
+def _round(b: GraphBuilder, x: Value) -> Value:
     return x if b.type_of(x).is_integer() else b.Round(x)
 
 
@@ -197,7 +197,7 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "Rint": _round,
     "Round": _round,
     "Rsqrt": lambda b, x: b.Reciprocal(b.Sqrt(x)),
-    "SelectV2": Builder.choose,
+    "SelectV2": GraphBuilder.choose,
     "Square": _square,
     "SquaredDifference": lambda b, x, y: _square(b, b.Sub(x, y)),
     "TruncateDiv": _truncated_div,
@@ -209,12 +209,12 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
 
 
 @converts(*_COMPOSED)
-def composed(b: Builder, *operands: Value, op: str) -> Value:
+def composed(b: GraphBuilder, *operands: Value, op: str) -> Value:
     return _COMPOSED[op](b, *operands)
 
 
 @converts("Select")
-def select(b: Builder, test: Value, yes: Value, no: Value) -> Value:
+def select(b: GraphBuilder, test: Value, yes: Value, no: Value) -> Value:
     """A vector chooses along the first axis, not the last."""
     if b.rank(test) in (1, None) and (b.rank(yes) or b.rank(no)) != 1:
         missing = b.Sub(b.Shape(b.Shape(yes)), b.Shape(b.Shape(test)))
@@ -223,12 +223,12 @@ def select(b: Builder, test: Value, yes: Value, no: Value) -> Value:
 
 
 @converts("LeakyRelu")
-def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.2) -> Value:
+def leaky_relu(b: GraphBuilder, x: Value, *, alpha: float = 0.2) -> Value:
     return b.LeakyRelu(x, alpha=alpha)
 
 
 @converts("LeftShift", "RightShift")
-def shift(b: Builder, x: Value, amount: Value, *, op: str) -> Value:
+def shift(b: GraphBuilder, x: Value, amount: Value, *, op: str) -> Value:
     """This opset shifts only unsigned numbers. TensorFlow clamps the amount."""
     dtype = b.type_of(x)
     steps = b.cast(b.Clip(b.cast(amount), 0, dtype.bitwidth - 1), Type.UINT64)
@@ -242,7 +242,13 @@ def shift(b: Builder, x: Value, amount: Value, *, op: str) -> Value:
 
 @converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def fake_quantize(
-    b: Builder, x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: bool = False
+    b: GraphBuilder,
+    x: Value,
+    low: Value,
+    high: Value,
+    *,
+    num_bits: int = 8,
+    narrow_range: bool = False,
 ) -> Value:
     """The range is moved so that zero is one of its steps, and halves round up."""
     first, last = int(narrow_range), 2**num_bits - 1
@@ -255,7 +261,7 @@ def fake_quantize(
 
 @converts("FakeQuantWithMinMaxArgs")
 def fake_quantize_to_fixed_range(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     *,
     min: float = -6.0,

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from onnx_ir import Value
 
-from graphopt.ir.facts import all_ints
-from graphopt.ir.polynomial import divide_exactly
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.symbolic.polynomial import divide_exactly
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.ops.shapes import pads_of
 from graphopt.parsers.tensorflow.ops.windows import Spaced, in_channels_first
 from graphopt.parsers.tensorflow.registry import converts
@@ -18,7 +18,7 @@ _LARGEST_EXACT_FACTOR = 32
 """Up to here, multiplying by the rounded reciprocal, as TensorFlow does, is exact division."""
 
 
-def _factors(b: Builder, x: Value, size: Value) -> list[int] | None:
+def _factors(b: GraphBuilder, x: Value, size: Value) -> list[int] | None:
     """By how much the height and the width grow, if those are whole numbers."""
     olds, news = (b.shape(x) or ())[1:3], b.dims(size) or ()
     factors = all_ints(tuple(map(divide_exactly, news, olds)))
@@ -29,7 +29,7 @@ def _factors(b: Builder, x: Value, size: Value) -> list[int] | None:
     )
 
 
-def _resized(b: Builder, x: Value, size: Value, **attributes: Any) -> Value:
+def _resized(b: GraphBuilder, x: Value, size: Value, **attributes: Any) -> Value:
     def apply(planes: Value) -> Value:
         if factors := _factors(b, x, size):
             return b.Resize(planes, None, b.constant([1, 1, *factors], Type.FLOAT), **attributes)
@@ -44,7 +44,7 @@ def _resized(b: Builder, x: Value, size: Value, **attributes: Any) -> Value:
 
 @converts("ResizeBilinear", "ResizeBicubic")
 def interpolate(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     size: Value,
     *,
@@ -64,7 +64,7 @@ def interpolate(
 
 @converts("ResizeNearestNeighbor")
 def nearest(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     size: Value,
     *,
@@ -94,14 +94,19 @@ def nearest(
 
 @converts("DepthToSpace", "SpaceToDepth")
 def shuffle_pixels(
-    b: Builder, x: Value, *, op: str, block_size: int, data_format: Literal["NHWC", "NCHW"] = "NHWC"
+    b: GraphBuilder,
+    x: Value,
+    *,
+    op: str,
+    block_size: int,
+    data_format: Literal["NHWC", "NCHW"] = "NHWC",
 ) -> Value:
     return in_channels_first(
         b, x, data_format, lambda planes: b.op(op, planes, blocksize=block_size)
     )
 
 
-def _pad_spatial(b: Builder, x: Value, paddings: Value, count: int) -> Value:
+def _pad_spatial(b: GraphBuilder, x: Value, paddings: Value, count: int) -> Value:
     if (numbers := b.ints(paddings)) is not None and (rank := b.rank(x)):
         after = [0] * (rank - 1 - count)
         return b.Pad(x, [0, *numbers[::2], *after, 0, *numbers[1::2], *after])
@@ -109,7 +114,7 @@ def _pad_spatial(b: Builder, x: Value, paddings: Value, count: int) -> Value:
 
 
 @converts("SpaceToBatchND")
-def space_to_batch(b: Builder, x: Value, block_shape: Value, paddings: Value) -> Value:
+def space_to_batch(b: GraphBuilder, x: Value, block_shape: Value, paddings: Value) -> Value:
     block = b.numbers(block_shape, "the block")
     count, padded = len(block), _pad_spatial(b, x, paddings, len(block))
     batch, rest = b.size_along(x, 0), b.Shape(x, start=count + 1)
@@ -123,7 +128,7 @@ def space_to_batch(b: Builder, x: Value, block_shape: Value, paddings: Value) ->
 
 
 @converts("BatchToSpaceND")
-def batch_to_space(b: Builder, x: Value, block_shape: Value, crops: Value) -> Value:
+def batch_to_space(b: GraphBuilder, x: Value, block_shape: Value, crops: Value) -> Value:
     block, note = b.numbers(block_shape, "the block"), b.notes.get(x)
     count = len(block)
     if isinstance(note, Spaced) and note.dilated and note.block == block:
@@ -138,6 +143,6 @@ def batch_to_space(b: Builder, x: Value, block_shape: Value, crops: Value) -> Va
 
 
 @converts("SpaceToBatch", "BatchToSpace")
-def square_blocks(b: Builder, x: Value, margins: Value, *, op: str, block_size: int) -> Value:
+def square_blocks(b: GraphBuilder, x: Value, margins: Value, *, op: str, block_size: int) -> Value:
     move = space_to_batch if op == "SpaceToBatch" else batch_to_space
     return move(b, x, b.constant([block_size] * 2), margins)

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from onnx_ir import Value
 
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.facts import all_ints
-from graphopt.ir.forms import INT64_MAX, normalize_axis
-from graphopt.parsers.tensorflow.builder import Builder, Type, known
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     INT32,
@@ -20,7 +20,7 @@ Policy = Literal["", "DEFAULT", "ERROR"]
 
 
 @converts("Slice")
-def slice_(b: Builder, x: Value, begin: Value, size: Value) -> Value:
+def slice_(b: GraphBuilder, x: Value, begin: Value, size: Value) -> Value:
     """A size of -1 takes the rest."""
     begin, size = b.cast(begin), b.cast(size)
     rest = b.Where(b.Less(size, 0), b.Shape(x), b.Add(begin, size))
@@ -42,7 +42,7 @@ class _Cut(NamedTuple):
 
 @converts("StridedSlice")
 def strided_slice(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     begin: Value,
     end: Value,
@@ -98,17 +98,17 @@ def strided_slice(
     return b.Unsqueeze(x, [axis_of(n, shrunk) for n in sorted(new)]) if new else x
 
 
-def _mirrored(b: Builder, place: Value | int | None) -> Value | int | None:
+def _mirrored(b: GraphBuilder, place: Value | int | None) -> Value | int | None:
     return None if place is None else -1 - place if isinstance(place, int) else b.Sub(-1, place)
 
 
-def as_indices(b: Builder, x: Value) -> Value:
+def as_indices(b: GraphBuilder, x: Value) -> Value:
     return x if b.dtype(x) == Type.INT32 else b.cast(x)
 
 
 @converts("Gather", "GatherV2", "ResourceGather")
 def gather(
-    b: Builder, x: Value, picks: Value, axis: Value | None = None, *, batch_dims: int = 0
+    b: GraphBuilder, x: Value, picks: Value, axis: Value | None = None, *, batch_dims: int = 0
 ) -> Value:
     batch = batch_dims + b.rank_of(picks) if batch_dims < 0 else batch_dims
     along = batch if axis is None else b.number(axis, "the axis")
@@ -128,7 +128,7 @@ def gather(
 
 
 @converts("GatherNd", "ResourceGatherNd")
-def gather_nd(b: Builder, x: Value, picks: Value, *, bad_indices_policy: Policy = "") -> Value:
+def gather_nd(b: GraphBuilder, x: Value, picks: Value, *, bad_indices_policy: Policy = "") -> Value:
     return b.GatherND(x, b.cast(picks))
 
 
@@ -137,7 +137,13 @@ _REDUCTIONS = {"Update": "none", "Add": "add", "Sub": "add", "Max": "max", "Min"
 
 @converts(*(f"TensorScatter{name}" for name in _REDUCTIONS))
 def scatter_into(
-    b: Builder, x: Value, picks: Value, updates: Value, *, op: str, bad_indices_policy: Policy = ""
+    b: GraphBuilder,
+    x: Value,
+    picks: Value,
+    updates: Value,
+    *,
+    op: str,
+    bad_indices_policy: Policy = "",
 ) -> Value:
     updates = b.Neg(updates) if op == "TensorScatterSub" else updates
     how = _REDUCTIONS[op.removeprefix("TensorScatter")]
@@ -146,7 +152,7 @@ def scatter_into(
 
 @converts("ScatterNd")
 def scatter(
-    b: Builder, picks: Value, updates: Value, shape: Value, *, bad_indices_policy: Policy = ""
+    b: GraphBuilder, picks: Value, updates: Value, shape: Value, *, bad_indices_policy: Policy = ""
 ) -> Value:
     """Updates at one index add up."""
     zeros = b.filled(0, b.type_of(updates), shape)
@@ -155,7 +161,7 @@ def scatter(
 
 @converts("OneHot")
 def one_hot(
-    b: Builder, picks: Value, depth: Value, on: Value, off: Value, *, axis: int = -1
+    b: GraphBuilder, picks: Value, depth: Value, on: Value, off: Value, *, axis: int = -1
 ) -> Value:
     """A negative index is off throughout, where ONNX's operator counts from the back."""
     picks = as_indices(b, picks)
@@ -166,12 +172,12 @@ def one_hot(
 
 
 @converts("Where")
-def true_places(b: Builder, test: Value) -> Value:
+def true_places(b: GraphBuilder, test: Value) -> Value:
     return b.Transpose(b.NonZero(b.cast(test, Type.BOOL)), perm=[1, 0])
 
 
 @converts("DynamicPartition")
-def partition(b: Builder, x: Value, labels: Value, *, num_partitions: int) -> list[Value]:
+def partition(b: GraphBuilder, x: Value, labels: Value, *, num_partitions: int) -> list[Value]:
     rows = b.reshape(x, b.Size(labels), b.Shape(x, start=b.rank_of(labels)))
     flat = b.vector(labels)
     return [
@@ -181,7 +187,7 @@ def partition(b: Builder, x: Value, labels: Value, *, num_partitions: int) -> li
 
 
 @converts("DynamicStitch", "ParallelDynamicStitch")
-def stitch(b: Builder, *inputs: Value) -> Value:
+def stitch(b: GraphBuilder, *inputs: Value) -> Value:
     """The last row with an index wins, which ScatterND does not promise."""
     picks, parts = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     rows = [
@@ -195,7 +201,7 @@ def stitch(b: Builder, *inputs: Value) -> Value:
 
 
 @converts("Unique", "UniqueWithCounts")
-def unique(b: Builder, x: Value, *, op: str, out_idx: TypeCode = INT32) -> list[Value]:
+def unique(b: GraphBuilder, x: Value, *, op: str, out_idx: TypeCode = INT32) -> list[Value]:
     dtype = b.type_of(x)
     values, _, *others = b.make(
         "Unique", [b.cast(x) if dtype.is_integer() else x], {"sorted": 0}, 4

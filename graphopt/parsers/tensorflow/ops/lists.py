@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from graphopt.errors import UnsupportedError
-from graphopt.ir.dims import at_most
 from graphopt.ir.nodes import made_by
-from graphopt.ir.polynomial import Dim
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.ir.symbolic.dims import at_most
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     Declared,
@@ -63,7 +63,7 @@ class Collected:
 List = Stacked | Reserved | Listed | Collected
 
 
-def as_sequence(b: Builder, items: object) -> Listed:
+def as_sequence(b: GraphBuilder, items: object) -> Listed:
     match items:
         case Listed():
             return items
@@ -82,11 +82,11 @@ def as_sequence(b: Builder, items: object) -> Listed:
     raise UnsupportedError("its input is not a list")
 
 
-def _length_of(b: Builder, vector: Value | None) -> int | None:
+def _length_of(b: GraphBuilder, vector: Value | None) -> int | None:
     return (b.static_shape(vector) or [None])[0]
 
 
-def as_tensor(b: Builder, items: object) -> Value:
+def as_tensor(b: GraphBuilder, items: object) -> Value:
     if isinstance(items, Stacked):
         return items.rows
     if isinstance(items, Reserved):  # Unset elements are zeros, and empty if their shape is open.
@@ -99,23 +99,25 @@ def as_tensor(b: Builder, items: object) -> Value:
     )
 
 
-def _element_shape(b: Builder, shape: Value) -> Value | None:
+def _element_shape(b: GraphBuilder, shape: Value) -> Value | None:
     return b.cast(shape) if b.rank(shape) == 1 else None
 
 
 @converts("TensorListReserve", "EmptyTensorList")
-def reserve(b: Builder, shape: Value, count: Value, *, op: str, element_dtype: TypeCode) -> List:
+def reserve(
+    b: GraphBuilder, shape: Value, count: Value, *, op: str, element_dtype: TypeCode
+) -> List:
     length = b.constant(0) if op == "EmptyTensorList" else b.cast(count)
     return Reserved(element_dtype.onnx, length, _element_shape(b, shape))
 
 
 @converts("TensorListFromTensor")
-def from_tensor(b: Builder, rows: Value, _: Value) -> List:
+def from_tensor(b: GraphBuilder, rows: Value, _: Value) -> List:
     return Stacked(rows)
 
 
 @converts("TensorListStack", takes="anything")
-def stack(b: Builder, items: List, shape: Value, *, num_elements: int = -1) -> Value:
+def stack(b: GraphBuilder, items: List, shape: Value, *, num_elements: int = -1) -> Value:
     rows = as_tensor(b, items)
     if b.rank(rows) is None and (rank := _length_of(b, shape)) is not None:
         b.assume(rows, b.dtype(rows), [None] * (rank + 1))
@@ -123,7 +125,7 @@ def stack(b: Builder, items: List, shape: Value, *, num_elements: int = -1) -> V
 
 
 @converts("TensorListConcatV2", "TensorListConcat", takes="anything")
-def concat(b: Builder, items: List, *_: Value, element_shape: Declared = None) -> Value:
+def concat(b: GraphBuilder, items: List, *_: Value, element_shape: Declared = None) -> Value:
     if isinstance(items, Stacked):
         count = b.Mul(b.size_along(items.rows, 0), b.size_along(items.rows, 1))
         return b.reshape(items.rows, count, b.Shape(items.rows, start=2))
@@ -133,7 +135,7 @@ def concat(b: Builder, items: List, *_: Value, element_shape: Declared = None) -
 
 
 @converts("TensorListLength", takes="anything")
-def length(b: Builder, items: List) -> Value:
+def length(b: GraphBuilder, items: List) -> Value:
     if isinstance(items, Stacked | Reserved):
         count = items.length if isinstance(items, Reserved) else b.size_along(items.rows, 0)
     else:
@@ -142,7 +144,7 @@ def length(b: Builder, items: List) -> Value:
 
 
 @converts("TensorListGetItem", takes="anything")
-def get_item(b: Builder, items: List, index: Value, shape: Value | None = None) -> Value:
+def get_item(b: GraphBuilder, items: List, index: Value, shape: Value | None = None) -> Value:
     if isinstance(items, Stacked):
         return b.Gather(items.rows, index)
     listed = as_sequence(b, items)
@@ -153,7 +155,7 @@ def get_item(b: Builder, items: List, index: Value, shape: Value | None = None) 
 
 @converts("TensorListSetItem", takes="anything")
 def set_item(
-    b: Builder,
+    b: GraphBuilder,
     items: List,
     index: Value,
     item: Value,
@@ -184,7 +186,7 @@ def set_item(
     )
 
 
-def _without_last_if(b: Builder, test: Value, items: Listed) -> Value:
+def _without_last_if(b: GraphBuilder, test: Value, items: Listed) -> Value:
     branches = {}
     for name, op in (("then_branch", "SequenceErase"), ("else_branch", "Identity")):
         graph = branches[name] = ir.Graph([], [], nodes=[], name=b.fresh(name))
@@ -195,7 +197,7 @@ def _without_last_if(b: Builder, test: Value, items: Listed) -> Value:
 
 
 @converts("TensorListPushBack", takes="anything")
-def push(b: Builder, items: List, item: Value) -> List:
+def push(b: GraphBuilder, items: List, item: Value) -> List:
     if isinstance(items, Collected) and items.item is None and b.ints(items.start.length) == (0,):
         return replace(items, item=item)
     listed = as_sequence(b, items)
@@ -203,13 +205,13 @@ def push(b: Builder, items: List, item: Value) -> List:
 
 
 @converts("TensorListPopBack", takes="anything")
-def pop(b: Builder, items: List, shape: Value) -> list[Any]:
+def pop(b: GraphBuilder, items: List, shape: Value) -> list[Any]:
     listed = as_sequence(b, items)
     last = get_item(b, listed, b.constant(-1), shape)
     return [replace(listed, sequence=b.SequenceErase(listed.sequence)), last]
 
 
-def _counts_up(b: Builder, picks: Value, count: Dim | None) -> bool:
+def _counts_up(b: GraphBuilder, picks: Value, count: Dim | None) -> bool:
     """Whether `picks` is 0, 1, 2, ... and, if `count` is given, has that many."""
     steps, shape = made_by(picks, "Range"), b.shape(picks)
     if steps and (b.ints(steps.inputs[0]), b.ints(steps.inputs[2])) == ((0,), (1,)):
@@ -223,14 +225,14 @@ def _counts_up(b: Builder, picks: Value, count: Dim | None) -> bool:
 
 
 @converts("TensorListGather", takes="anything")
-def gather(b: Builder, items: List, picks: Value, _: Value | None = None) -> Value:
+def gather(b: GraphBuilder, items: List, picks: Value, _: Value | None = None) -> Value:
     rows = as_tensor(b, items)
     whole = (shape := b.shape(rows)) and _counts_up(b, picks, shape[0])
     return rows if whole else b.Gather(rows, picks)
 
 
 @converts("TensorListScatterIntoExistingList", takes="anything")
-def scatter(b: Builder, items: List, rows: Value, picks: Value) -> List:
+def scatter(b: GraphBuilder, items: List, rows: Value, picks: Value) -> List:
     if not isinstance(items, Reserved):
         return Stacked(b.ScatterND(as_tensor(b, items), b.Unsqueeze(b.cast(picks), [1]), rows))
     if _counts_up(b, picks, None):
@@ -240,7 +242,7 @@ def scatter(b: Builder, items: List, rows: Value, picks: Value) -> List:
     return scatter(b, Stacked(blank), rows, picks)
 
 
-def padded_rows(b: Builder, rows: Value, count: Value) -> Value:
+def padded_rows(b: GraphBuilder, rows: Value, count: Value) -> Value:
     """With zeros for the elements, up to `count`, that were never set."""
     wanted, shape = b.dims(count), b.shape(rows)
     if wanted and shape and at_most(wanted[0], shape[0]):
@@ -253,7 +255,7 @@ def padded_rows(b: Builder, rows: Value, count: Value) -> Value:
 
 @converts("TensorArrayV3")
 def array(
-    b: Builder,
+    b: GraphBuilder,
     count: Value,
     *,
     dtype: TypeCode,
@@ -280,7 +282,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 
 @converts(*_ON_ARRAYS, takes="anything")
 def on_array(
-    b: Builder,
+    b: GraphBuilder,
     _: Value,
     *inputs: Any,
     op: str,

@@ -11,10 +11,10 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from graphopt.errors import GraphoptError
-from graphopt.ir.forms import INT64_MAX
+from graphopt.ir.analysis.forms import INT64_MAX
 from graphopt.ir.nodes import made_by, operand, present
-from graphopt.ir.polynomial import Dim
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.graph import Body, Callee, Ref
 from graphopt.parsers.tensorflow.ops.control import add_output, as_truth
 from graphopt.parsers.tensorflow.ops.lists import (
@@ -67,7 +67,7 @@ def while_(
         forms = revised
 
 
-def _first_guess(b: Builder, start: Any) -> Any:
+def _first_guess(b: GraphBuilder, start: Any) -> Any:
     if isinstance(start, Value):
         return _Carried(b.shape(start))
     return start if isinstance(start, Missing | Reserved) else as_sequence(b, start)

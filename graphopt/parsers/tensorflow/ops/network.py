@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.parsers.tensorflow.builder import GraphBuilder
 from graphopt.parsers.tensorflow.ops.windows import Format, in_channels_first
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
@@ -12,13 +12,13 @@ from graphopt.parsers.tensorflow.tensors import (
 )
 
 
-def _swapped(b: Builder, x: Value, rank: int) -> Value:
+def _swapped(b: GraphBuilder, x: Value, rank: int) -> Value:
     return b.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
 @converts("MatMul")
 def matmul(
-    b: Builder, x: Value, y: Value, *, transpose_a: bool = False, transpose_b: bool = False
+    b: GraphBuilder, x: Value, y: Value, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Value:
     product = b.MatMul(
         _swapped(b, x, 2) if transpose_a else x, _swapped(b, y, 2) if transpose_b else y
@@ -28,7 +28,7 @@ def matmul(
 
 @converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_matmul(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     y: Value,
     *,
@@ -42,24 +42,24 @@ def batch_matmul(
 
 
 @converts("Einsum")
-def einsum(b: Builder, *operands: Value, equation: str) -> Value:
+def einsum(b: GraphBuilder, *operands: Value, equation: str) -> Value:
     return b.Einsum(*operands, equation=equation)
 
 
 @converts("BiasAdd", "BiasAddV1")
-def bias_add(b: Builder, x: Value, bias: Value, *, data_format: Format = "NHWC") -> Value:
+def bias_add(b: GraphBuilder, x: Value, bias: Value, *, data_format: Format = "NHWC") -> Value:
     if data_format.startswith("NC") and b.rank_of(x) > 2:
         bias = b.Unsqueeze(bias, range(1, b.rank_of(x) - 1))
     return b.Add(x, bias)
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(b: Builder, x: Value, *, op: str) -> Value:
+def softmax(b: GraphBuilder, x: Value, *, op: str) -> Value:
     return b.op(op, x, axis=-1)
 
 
 @converts("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
-def cross_entropy(b: Builder, logits: Value, labels: Value, *, op: str) -> Value:
+def cross_entropy(b: GraphBuilder, logits: Value, labels: Value, *, op: str) -> Value:
     surprise = b.Neg(b.LogSoftmax(logits, axis=-1))
     if op.startswith("Sparse"):
         return b.GatherND(surprise, b.Unsqueeze(b.cast(labels), [1]), batch_dims=1)
@@ -68,7 +68,7 @@ def cross_entropy(b: Builder, logits: Value, labels: Value, *, op: str) -> Value
 
 @converts("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def batch_norm(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     scale: Value,
     offset: Value,
@@ -97,7 +97,7 @@ def batch_norm(
 
 @converts("LRN")
 def local_response_norm(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     *,
     depth_radius: int = 5,

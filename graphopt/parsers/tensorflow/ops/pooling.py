@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.parsers.tensorflow.builder import GraphBuilder
 from graphopt.parsers.tensorflow.ops.windows import (
     Format,
     Padding,
@@ -20,7 +20,7 @@ from graphopt.parsers.tensorflow.registry import converts
 
 @converts("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D")
 def pool(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     *,
     op: str,
@@ -42,7 +42,7 @@ def pool(
 
 @converts("MaxPoolV2")
 def max_pool(
-    b: Builder,
+    b: GraphBuilder,
     x: Value,
     ksize: Value,
     strides: Value,

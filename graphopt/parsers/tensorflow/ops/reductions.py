@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     INT32,
@@ -16,7 +16,7 @@ from graphopt.parsers.tensorflow.tensors import (
 )
 
 
-def _reduced(b: Builder, op: str, x: Value, axes: Value, keep_dims: bool) -> Value:
+def _reduced(b: GraphBuilder, op: str, x: Value, axes: Value, keep_dims: bool) -> Value:
     """No axes means no reduction, where ONNX's default is to reduce them all."""
     if (chosen := b.ints(axes)) is None:
         return b.op(op, x, b.vector(axes), keepdims=int(keep_dims), noop_with_empty_axes=1)
@@ -24,12 +24,14 @@ def _reduced(b: Builder, op: str, x: Value, axes: Value, keep_dims: bool) -> Val
 
 
 @converts("Max", "Mean", "Min", "Prod", "Sum")
-def reduction(b: Builder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
+def reduction(b: GraphBuilder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
     return _reduced(b, f"Reduce{op}", x, axes, keep_dims)
 
 
 @converts("All", "Any")
-def quantifier(b: Builder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
+def quantifier(
+    b: GraphBuilder, x: Value, axes: Value, *, op: str, keep_dims: bool = False
+) -> Value:
     """Counting is right for an empty axis too."""
     counted = b.cast(b.Not(x) if op == "All" else x, Type.INT32)
     count = _reduced(b, "ReduceSum", counted, axes, keep_dims)
@@ -37,18 +39,18 @@ def quantifier(b: Builder, x: Value, axes: Value, *, op: str, keep_dims: bool = 
 
 
 @converts("EuclideanNorm")
-def euclidean_norm(b: Builder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+def euclidean_norm(b: GraphBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
     return b.Sqrt(_reduced(b, "ReduceSum", b.Mul(x, x), axes, keep_dims))
 
 
 @converts("L2Loss")
-def l2_loss(b: Builder, x: Value) -> Value:
+def l2_loss(b: GraphBuilder, x: Value) -> Value:
     return b.Div(b.ReduceSumSquare(x, keepdims=0), 2)
 
 
 @converts("ArgMax", "ArgMin")
 def arg_extreme(
-    b: Builder, x: Value, axis: Value, *, op: str, output_type: TypeCode = INT64
+    b: GraphBuilder, x: Value, axis: Value, *, op: str, output_type: TypeCode = INT64
 ) -> Value:
     x = b.cast(x, Type.INT32) if b.dtype(x) == Type.BOOL else x
     return b.cast(b.op(op, x, axis=b.number(axis, "the axis"), keepdims=0), output_type.onnx)
@@ -56,14 +58,14 @@ def arg_extreme(
 
 @converts("TopKV2")
 def top_k(
-    b: Builder, x: Value, k: Value, *, sorted: bool = True, index_type: TypeCode = INT32
+    b: GraphBuilder, x: Value, k: Value, *, sorted: bool = True, index_type: TypeCode = INT32
 ) -> list[Value]:
     values, places = b.make("TopK", [x, b.vector(k)], {}, 2)
     return [values, b.cast(places, index_type.onnx)]
 
 
 @converts("InTopKV2")
-def in_top_k(b: Builder, scores: Value, targets: Value, k: Value) -> Value:
+def in_top_k(b: GraphBuilder, scores: Value, targets: Value, k: Value) -> Value:
     """Ties are all in. A row with a score that is not finite, or a target out of range, is out."""
     classes = b.count_to(b.size_along(scores, 1))
     is_target = b.Equal(b.Unsqueeze(b.cast(targets), [1]), classes)
@@ -75,14 +77,14 @@ def in_top_k(b: Builder, scores: Value, targets: Value, k: Value) -> Value:
 
 @converts("Cumsum")
 def cumsum(
-    b: Builder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
+    b: GraphBuilder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
     return b.CumSum(x, axis, exclusive=int(exclusive), reverse=int(reverse))
 
 
 @converts("LowerBound", "UpperBound")
 def search_sorted(
-    b: Builder, rows: Value, values: Value, *, op: str, out_type: TypeCode = INT32
+    b: GraphBuilder, rows: Value, values: Value, *, op: str, out_type: TypeCode = INT32
 ) -> Value:
     test = "Less" if op == "LowerBound" else "LessOrEqual"
     before = b.op(test, b.Unsqueeze(rows, [1]), b.Unsqueeze(values, [2]))
@@ -90,14 +92,14 @@ def search_sorted(
 
 
 @converts("Bucketize")
-def bucketize(b: Builder, x: Value, *, boundaries: Sequence[float]) -> Value:
+def bucketize(b: GraphBuilder, x: Value, *, boundaries: Sequence[float]) -> Value:
     wide = Type.DOUBLE if b.dtype(x) == Type.DOUBLE else Type.FLOAT
     below = b.Less(b.Unsqueeze(b.cast(x, wide), [-1]), b.constant(boundaries, wide))
     return b.Sub(len(boundaries), b.ReduceSum(b.cast(below, Type.INT32), [-1], keepdims=0))
 
 
 @converts("Bincount")
-def bincount(b: Builder, x: Value, size: Value, weights: Value) -> Value:
+def bincount(b: GraphBuilder, x: Value, size: Value, weights: Value) -> Value:
     """Empty weights stand for ones, and values from `size` on are dropped."""
     dtype, places = b.type_of(weights), b.Min(b.vector(x), b.cast(size))
     ones = b.filled(1, dtype, b.Sub(b.Size(x), b.Size(weights)))

@@ -7,13 +7,13 @@ from typing import Any
 from onnx_ir import Value
 
 from graphopt.ir.nodes import SORTED_KEY
-from graphopt.parsers.tensorflow.builder import Builder, Type, known
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
 from graphopt.parsers.tensorflow.registry import converts
 
 _KINDS = {"Sum": "add", "Mean": "add", "SqrtN": "add", "Max": "max", "Min": "min", "Prod": "mul"}
 
 
-def _scattered(b: Builder, kind: str, x: Value, ids: Value, count: Value) -> Value:
+def _scattered(b: GraphBuilder, kind: str, x: Value, ids: Value, count: Value) -> Value:
     dtype, how = b.type_of(x), _KINDS[kind]
     start = {"add": 0, "mul": 1, "max": dtype.min, "min": dtype.max}[how]
     blank = b.filled(
@@ -26,7 +26,7 @@ def _scattered(b: Builder, kind: str, x: Value, ids: Value, count: Value) -> Val
 
 
 @converts(*(f"UnsortedSegment{kind}" for kind in ("Sum", "Max", "Min", "Prod")))
-def unsorted_segments(b: Builder, x: Value, ids: Value, count: Value, *, op: str) -> Value:
+def unsorted_segments(b: GraphBuilder, x: Value, ids: Value, count: Value, *, op: str) -> Value:
     """Rows with a negative id are dropped, by way of one more segment."""
     b.rank_of(ids)
     kept, count = b.Max(b.cast(ids), -1), b.Add(b.cast(count), 1)
@@ -39,7 +39,9 @@ def _marked(scattered: Value) -> Value:
     return scattered
 
 
-def _sorted_segments(b: Builder, kind: str, x: Value, ids: Value, count: Value | None) -> Value:
+def _sorted_segments(
+    b: GraphBuilder, kind: str, x: Value, ids: Value, count: Value | None
+) -> Value:
     """An empty segment gives 0, or 1 for a product."""
     dtype, ids = b.type_of(x), b.vector(ids)
     count = count or b.Add(b.ReduceMax(b.vector(ids, -1)), 1)
@@ -54,7 +56,7 @@ def _sorted_segments(b: Builder, kind: str, x: Value, ids: Value, count: Value |
 
 
 @converts(*(f"Segment{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod")))
-def segments(b: Builder, x: Value, ids: Value, *, op: str) -> Value:
+def segments(b: GraphBuilder, x: Value, ids: Value, *, op: str) -> Value:
     return _sorted_segments(b, op.removeprefix("Segment"), x, ids, None)
 
 
@@ -62,27 +64,27 @@ def segments(b: Builder, x: Value, ids: Value, *, op: str) -> Value:
     *(f"SparseSegment{x}{end}" for x in ("Sum", "Mean", "SqrtN") for end in ("", "WithNumSegments"))
 )
 def sparse_segments(
-    b: Builder, table: Value, picks: Value, ids: Value, count: Value | None = None, *, op: str
+    b: GraphBuilder, table: Value, picks: Value, ids: Value, count: Value | None = None, *, op: str
 ) -> Value:
     kind = op.removeprefix("SparseSegment").removesuffix("WithNumSegments")
     return _sorted_segments(b, kind, b.Gather(table, picks), ids, count)
 
 
 @converts("SparseToDense")
-def to_dense(b: Builder, places: Value, shape: Value, values: Value, default: Value) -> Value:
+def to_dense(b: GraphBuilder, places: Value, shape: Value, values: Value, default: Value) -> Value:
     places = b.cast(places) if b.rank_of(places) == 2 else b.Unsqueeze(b.vector(places), [1])
     updates = b.Expand(values, b.Shape(places, end=1))
     return b.ScatterND(b.Expand(default, b.vector(shape)), places, updates)
 
 
-def _strides(b: Builder, shape: Value) -> Value:
+def _strides(b: GraphBuilder, shape: Value) -> Value:
     (rank,) = known(b.static_shape(shape), "the sparse tensor's rank")
     products = (b.ReduceProd(b.Slice(shape, [axis], [rank])) for axis in range(1, rank))
     return b.vector(*products, 1)
 
 
 @converts("SparseReshape")
-def sparse_reshape(b: Builder, places: Value, shape: Value, target: Value) -> list[Value]:
+def sparse_reshape(b: GraphBuilder, places: Value, shape: Value, target: Value) -> list[Value]:
     rest = b.Div(b.ReduceProd(shape), b.Max(b.Abs(b.ReduceProd(target)), 1))
     target = b.Where(b.Less(target, 0), rest, target)
     flat = b.MatMul(places, b.Unsqueeze(_strides(b, shape), [1]))
@@ -90,7 +92,9 @@ def sparse_reshape(b: Builder, places: Value, shape: Value, target: Value) -> li
 
 
 @converts("SparseFillEmptyRows")
-def fill_empty_rows(b: Builder, places: Value, values: Value, shape: Value, default: Value) -> Any:
+def fill_empty_rows(
+    b: GraphBuilder, places: Value, values: Value, shape: Value, default: Value
+) -> Any:
     """Entries come out by row, and in their own order within each."""
     rows, marks = b.element(places, 0, axis=1), b.filled(0, Type.INT64, b.element(shape, 0))
     empty = b.Equal(b.ScatterElements(marks, rows, b.filled(1, Type.INT64, b.Shape(rows))), 0)
@@ -110,7 +114,7 @@ def fill_empty_rows(b: Builder, places: Value, values: Value, shape: Value, defa
 
 @converts("SparseTensorDenseMatMul")
 def sparse_matmul(
-    b: Builder,
+    b: GraphBuilder,
     places: Value,
     values: Value,
     shape: Value,

@@ -9,9 +9,9 @@ import numpy as np
 from onnx_ir import Value
 
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.forms import INT64_MAX, normalize_axis
-from graphopt.ir.polynomial import is_nonnegative
-from graphopt.parsers.tensorflow.builder import Builder, Type, known
+from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
+from graphopt.ir.symbolic.polynomial import is_nonnegative
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     INT32,
@@ -20,32 +20,32 @@ from graphopt.parsers.tensorflow.tensors import (
 
 
 @converts("Shape", "VariableShape", "ShapeN")
-def shape(b: Builder, *values: Value, out_type: TypeCode = INT32) -> list[Value]:
+def shape(b: GraphBuilder, *values: Value, out_type: TypeCode = INT32) -> list[Value]:
     return [b.cast(b.Shape(x), out_type.onnx) for x in values]
 
 
 @converts("Size")
-def size(b: Builder, x: Value, *, out_type: TypeCode = INT32) -> Value:
+def size(b: GraphBuilder, x: Value, *, out_type: TypeCode = INT32) -> Value:
     return b.cast(b.Size(x), out_type.onnx)
 
 
 @converts("Rank")
-def rank(b: Builder, x: Value) -> Value:
+def rank(b: GraphBuilder, x: Value) -> Value:
     return b.cast(b.Size(b.Shape(x)), Type.INT32)
 
 
 @converts("Reshape")
-def reshape(b: Builder, x: Value, target: Value) -> Value:
+def reshape(b: GraphBuilder, x: Value, target: Value) -> Value:
     return b.reshape(x, target)
 
 
 @converts("ExpandDims")
-def expand_dims(b: Builder, x: Value, axis: Value) -> Value:
+def expand_dims(b: GraphBuilder, x: Value, axis: Value) -> Value:
     return b.Unsqueeze(x, b.vector(axis))
 
 
 @converts("Squeeze")
-def squeeze(b: Builder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
+def squeeze(b: GraphBuilder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
     if not squeeze_dims:
         return b.Squeeze(x)
     found = b.unsqueezed_from(x)
@@ -55,42 +55,42 @@ def squeeze(b: Builder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> Value:
 
 
 @converts("Transpose", "ConjugateTranspose")
-def transpose(b: Builder, x: Value, perm: Value) -> Value:
+def transpose(b: GraphBuilder, x: Value, perm: Value) -> Value:
     axes = b.numbers(perm, "the permutation")
     return b.Transpose(x, perm=[normalize_axis(axis, len(axes)) for axis in axes]) if axes else x
 
 
 @converts("InvertPermutation")
-def invert_permutation(b: Builder, x: Value) -> Value:
+def invert_permutation(b: GraphBuilder, x: Value) -> Value:
     if (axes := b.ints(x)) is not None:
         return b.constant(np.argsort(axes), b.type_of(x))
     return b.ScatterElements(x, x, b.cast(b.count_to(b.Size(x)), b.type_of(x)))
 
 
 @converts("ConcatV2", "Concat")
-def concat(b: Builder, *inputs: Value, op: str) -> Value:
+def concat(b: GraphBuilder, *inputs: Value, op: str) -> Value:
     axis, parts = (inputs[0], inputs[1:]) if op == "Concat" else (inputs[-1], inputs[:-1])
     return b.Concat(*parts, axis=b.number(axis, "the axis"))
 
 
 @converts("Pack")
-def pack(b: Builder, *parts: Value, axis: int = 0) -> Value:
+def pack(b: GraphBuilder, *parts: Value, axis: int = 0) -> Value:
     return b.Concat(*(b.Unsqueeze(part, [axis]) for part in parts), axis=axis)
 
 
 @converts("Unpack")
-def unpack(b: Builder, x: Value, *, num: int, axis: int = 0) -> list[Value]:
+def unpack(b: GraphBuilder, x: Value, *, num: int, axis: int = 0) -> list[Value]:
     return [b.element(x, index, axis) for index in range(_piece_count(num))]
 
 
 @converts("Split")
-def split(b: Builder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
+def split(b: GraphBuilder, axis: Value, x: Value, *, num_split: int) -> Sequence[Value]:
     attributes = {"axis": b.number(axis, "the axis"), "num_outputs": _piece_count(num_split)}
     return b.make("Split", [x], attributes, num_split) if num_split > 1 else [x]
 
 
 @converts("SplitV")
-def split_by_sizes(b: Builder, x: Value, sizes: Value, axis: Value, *, num_split: int) -> Any:
+def split_by_sizes(b: GraphBuilder, x: Value, sizes: Value, axis: Value, *, num_split: int) -> Any:
     """One size may be -1, for whatever is left."""
     along, sizes = b.number(axis, "the axis"), b.cast(sizes)
     if not all(map(is_nonnegative, b.dims(sizes) or (-1,))):
@@ -106,38 +106,38 @@ def _piece_count(count: int) -> int:
 
 
 @converts("Fill")
-def fill(b: Builder, shape: Value, value: Value) -> Value:
+def fill(b: GraphBuilder, shape: Value, value: Value) -> Value:
     return b.Expand(value, b.vector(shape))
 
 
 @converts("ZerosLike", "OnesLike")
-def filled_like(b: Builder, x: Value, *, op: str) -> Value:
+def filled_like(b: GraphBuilder, x: Value, *, op: str) -> Value:
     return b.filled(op == "OnesLike", b.type_of(x), b.Shape(x))
 
 
 @converts("BroadcastTo")
-def broadcast_to(b: Builder, x: Value, shape: Value) -> Value:
+def broadcast_to(b: GraphBuilder, x: Value, shape: Value) -> Value:
     return b.Expand(x, b.vector(shape))
 
 
 @converts("BroadcastArgs")
-def broadcast_shapes(b: Builder, first: Value, second: Value) -> Value:
+def broadcast_shapes(b: GraphBuilder, first: Value, second: Value) -> Value:
     joined = b.Expand(b.filled(False, Type.BOOL, first), b.vector(second))
     return b.cast(b.Shape(joined), b.type_of(first))
 
 
 @converts("Tile")
-def tile(b: Builder, x: Value, multiples: Value) -> Value:
+def tile(b: GraphBuilder, x: Value, multiples: Value) -> Value:
     return b.Tile(x, b.vector(multiples))
 
 
 @converts("Range")
-def arange(b: Builder, start: Value, limit: Value, delta: Value) -> Value:
+def arange(b: GraphBuilder, start: Value, limit: Value, delta: Value) -> Value:
     return b.Range(start, limit, delta)
 
 
 @converts("LinSpace")
-def linspace(b: Builder, start: Value, stop: Value, count: Value) -> Value:
+def linspace(b: GraphBuilder, start: Value, stop: Value, count: Value) -> Value:
     steps = b.cast(b.count_to(count), b.type_of(start))
     gaps = b.cast(b.Max(b.Sub(count, 1), 1), b.type_of(start))
     return b.Where(
@@ -145,7 +145,7 @@ def linspace(b: Builder, start: Value, stop: Value, count: Value) -> Value:
     )
 
 
-def pads_of(b: Builder, paddings: Value) -> Value:
+def pads_of(b: GraphBuilder, paddings: Value) -> Value:
     """From a pair for each axis, to all the beginnings and then all the ends."""
     if (numbers := b.ints(paddings)) is not None:
         return b.constant(numbers[::2] + numbers[1::2])
@@ -153,13 +153,13 @@ def pads_of(b: Builder, paddings: Value) -> Value:
 
 
 @converts("Pad", "PadV2")
-def pad(b: Builder, x: Value, paddings: Value, value: Value | None = None) -> Value:
+def pad(b: GraphBuilder, x: Value, paddings: Value, value: Value | None = None) -> Value:
     return b.Pad(x, pads_of(b, paddings), value)
 
 
 @converts("MirrorPad")
 def mirror_pad(
-    b: Builder, x: Value, paddings: Value, *, mode: Literal["REFLECT", "SYMMETRIC"]
+    b: GraphBuilder, x: Value, paddings: Value, *, mode: Literal["REFLECT", "SYMMETRIC"]
 ) -> Value:
     if mode == "REFLECT":
         return b.Pad(x, pads_of(b, paddings), mode="reflect")
@@ -177,7 +177,7 @@ def mirror_pad(
 
 
 @converts("ReverseV2")
-def reverse(b: Builder, x: Value, axes: Value) -> Value:
+def reverse(b: GraphBuilder, x: Value, axes: Value) -> Value:
     chosen = b.numbers(axes, "an axis")
     backwards = [-1] * len(chosen)
     return b.Slice(x, backwards, [-INT64_MAX] * len(chosen), chosen, backwards) if chosen else x
@@ -185,7 +185,7 @@ def reverse(b: Builder, x: Value, axes: Value) -> Value:
 
 @converts("ReverseSequence")
 def reverse_sequence(
-    b: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0
+    b: GraphBuilder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0
 ) -> Value:
     if {seq_dim, batch_dim} == {0, 1}:
         return b.ReverseSequence(x, b.cast(lengths), batch_axis=batch_dim, time_axis=seq_dim)
@@ -196,7 +196,7 @@ def reverse_sequence(
 
 
 @converts("Roll")
-def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
+def roll(b: GraphBuilder, x: Value, shifts: Value, axes: Value) -> Value:
     for place, axis in enumerate(b.numbers(axes, "an axis")):
         length, shift = b.size_along(x, axis), b.element(b.vector(shifts), place)
         x = b.Gather(x, b.Mod(b.Sub(b.count_to(length), shift), b.Max(length, 1)), axis=axis)
@@ -204,7 +204,7 @@ def roll(b: Builder, x: Value, shifts: Value, axes: Value) -> Value:
 
 
 @converts("MatrixBandPart")
-def band(b: Builder, x: Value, below: Value, above: Value) -> Value:
+def band(b: GraphBuilder, x: Value, below: Value, above: Value) -> Value:
     """A negative count keeps the whole triangle."""
     for count, upper in ((b.cast(below), 1), (b.cast(above), 0)):
         if (b.ints(count) or (0,))[0] >= 0:
@@ -213,20 +213,20 @@ def band(b: Builder, x: Value, below: Value, above: Value) -> Value:
     return x
 
 
-def _triangle(b: Builder, x: Value, diagonal: Value, upper: int) -> Value:
+def _triangle(b: GraphBuilder, x: Value, diagonal: Value, upper: int) -> Value:
     """ONNX Runtime has Trilu for few integer types."""
     dtype = b.type_of(x)
     return b.cast(b.Trilu(b.cast(x) if dtype.is_integer() else x, diagonal, upper=upper), dtype)
 
 
-def _main_diagonal(b: Builder, rows: Value, columns: Value, k: Value | None) -> Value:
+def _main_diagonal(b: GraphBuilder, rows: Value, columns: Value, k: Value | None) -> Value:
     if k is not None and any(b.numbers(k, "k")):
         raise UnsupportedError("it is not the main diagonal")
     return b.Equal(b.Unsqueeze(b.count_to(rows), [1]), b.count_to(columns))
 
 
 @converts("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
-def diagonal_matrix(b: Builder, x: Value, *settings: Value, align: str = "") -> Value:
+def diagonal_matrix(b: GraphBuilder, x: Value, *settings: Value, align: str = "") -> Value:
     k, rows, columns, padding = settings or (None, None, None, b.constant(0, b.type_of(x)))
     if any(size and b.number(size, "a size") != -1 for size in (rows, columns)):
         raise UnsupportedError("the matrix's size is given")
@@ -236,7 +236,7 @@ def diagonal_matrix(b: Builder, x: Value, *settings: Value, align: str = "") -> 
 
 @converts("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def set_diagonal(
-    b: Builder, x: Value, diagonal: Value, k: Value | None = None, *, align: str = ""
+    b: GraphBuilder, x: Value, diagonal: Value, k: Value | None = None, *, align: str = ""
 ) -> Value:
     rows, columns = b.size_along(x, -2), b.size_along(x, -1)
     column = b.Pad(diagonal, b.vector(0, b.Sub(rows, b.size_along(diagonal, -1))), None, [-1])
@@ -244,7 +244,7 @@ def set_diagonal(
 
 
 @converts("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
-def diagonal_part(b: Builder, x: Value, *settings: Value, align: str = "") -> Value:
+def diagonal_part(b: GraphBuilder, x: Value, *settings: Value, align: str = "") -> Value:
     if settings and any(b.numbers(settings[0], "k")):
         raise UnsupportedError("it is not the main diagonal")
     rows, columns = b.size_along(x, -2), b.size_along(x, -1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnx_ir import Value
 
 from graphopt.errors import UnsupportedError
-from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.parsers.tensorflow.builder import GraphBuilder
 from graphopt.parsers.tensorflow.registry import converts
 
 
@@ -18,7 +18,7 @@ class _Spectrum:
 
 
 @converts("RFFT")
-def real_fourier_transform(b: Builder, x: Value, length: Value) -> _Spectrum:
+def real_fourier_transform(b: GraphBuilder, x: Value, length: Value) -> _Spectrum:
     count = b.element(b.cast(length), 0)
     fitted = b.Pad(x, b.vector(0, b.Sub(count, b.size_along(x, -1))), None, [-1])
     rows = b.Unsqueeze(b.Flatten(fitted, axis=-1), [2])
@@ -27,7 +27,7 @@ def real_fourier_transform(b: Builder, x: Value, length: Value) -> _Spectrum:
 
 
 @converts("ComplexAbs", "Imag", "Real", takes="anything")
-def part(b: Builder, spectrum: object, *, op: str) -> Value:
+def part(b: GraphBuilder, spectrum: object, *, op: str) -> Value:
     if not isinstance(spectrum, _Spectrum):
         raise UnsupportedError("its input is not an RFFT")
     if op == "ComplexAbs":

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import Builder, Type
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.scope import Scope
 from graphopt.parsers.tensorflow.tensors import (
@@ -39,13 +39,13 @@ def variable(scope: Scope, *, shape: Declared = None) -> Value:
 
 
 @converts("PlaceholderWithDefault")
-def default(b: Builder, x: Value, *, shape: Declared = None) -> Value:
+def default(b: GraphBuilder, x: Value, *, shape: Declared = None) -> Value:
     return x
 
 
 @converts("RandomStandardNormal", "RandomUniform")
 def random(
-    b: Builder, shape: Value, *, op: str, dtype: TypeCode, seed: int = 0, seed2: int = 0
+    b: GraphBuilder, shape: Value, *, op: str, dtype: TypeCode, seed: int = 0, seed2: int = 0
 ) -> Value:
     """The distribution is TensorFlow's; the numbers cannot be."""
     name = "RandomUniform" if op == "RandomUniform" else "RandomNormal"

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from onnx_ir import Value
 
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.polynomial import Dim
-from graphopt.parsers.tensorflow.builder import Builder
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.parsers.tensorflow.builder import GraphBuilder
 
 Format = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 Padding = Literal["SAME", "VALID", "EXPLICIT"]
@@ -27,7 +27,9 @@ class Spaced(NamedTuple):
     """The convolution, on an input that has not been split up."""
 
 
-def in_channels_first(b: Builder, x: Value, form: str, function: Callable[[Value], Value]) -> Value:
+def in_channels_first(
+    b: GraphBuilder, x: Value, form: str, function: Callable[[Value], Value]
+) -> Value:
     if form.startswith("NC"):
         return function(x)
     rank = len(form)
@@ -108,12 +110,12 @@ def spatial_part(form: str, entries: Sequence[Any], neutral: Any) -> list[Any]:
     return [entry for entry, axis in zip(entries, form) if axis not in "NC"]
 
 
-def spatial_sizes(b: Builder, planes: Value, window: Window) -> Sequence[Dim | None]:
+def spatial_sizes(b: GraphBuilder, planes: Value, window: Window) -> Sequence[Dim | None]:
     return (b.shape(planes) or [None] * len(window.form))[2:]
 
 
 def padded(
-    b: Builder, planes: Value, window: Window, *, is_pool: bool
+    b: GraphBuilder, planes: Value, window: Window, *, is_pool: bool
 ) -> tuple[Value, dict[str, Any]]:
     """The input and attributes that give TensorFlow's padding."""
     attributes = {"strides": window.strides, "kernel_shape": window.kernel}
@@ -132,12 +134,12 @@ def padded(
     return b.Pad(planes, b.vector(0, 0, before, 0, 0, b.Sub(total, before))), attributes
 
 
-def same_padding(b: Builder, sizes: Value, window: Window) -> Value:
+def same_padding(b: GraphBuilder, sizes: Value, window: Window) -> Value:
     spans = [span - 1 for span in window.spans]
     return b.Max(b.Sub(spans, b.Mod(b.Sub(sizes, 1), window.strides)), 0)
 
 
-def sweep(b: Builder, x: Value, window: Window, apply: _Apply, *, dilates: bool) -> Value:
+def sweep(b: GraphBuilder, x: Value, window: Window, apply: _Apply, *, dilates: bool) -> Value:
     """TensorFlow does a one-dimensional window in two, between an ExpandDims and a Squeeze."""
     inner, axis = b.unsqueezed_from(x) or (x, -1)
     spare: int | None = axis - window.first_axis

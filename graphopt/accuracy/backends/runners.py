@@ -1,0 +1,162 @@
+"""The ways to run a model in a check, by name."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphopt.accuracy.inputs.cases import Feed
+from graphopt.compiler import Settings, make_program
+from graphopt.errors import GraphoptError, UnsupportedError, cause, quote, suggestion
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.io.extras import copy_model
+from graphopt.ir.io.saving import write_scratch
+from graphopt.ir.io.serialize import fragment_to_proto, to_proto
+from graphopt.ir.nodes import all_nodes, is_random, op_of, present, schema_of, subgraphs, walk
+from graphopt.ir.ort import LEVELS, open_session, run_session
+
+Runner = Callable[[Feed], Mapping[str, Any]]
+OURS = ("auto", "onnxruntime", "triton")
+LONGEST_RUN_SECONDS = 300
+_SEED = 1234
+
+
+class Backend(NamedTuple):
+    title: str
+    open: Callable[[ir.Model, Path | None], Runner]
+    """The file, if there is one, holds the model as ONNX Runtime reads it. Neither is changed."""
+    draws_alike: bool = True
+    """Whether its random operators give ONNX Runtime's numbers."""
+    settings: Settings | None = None
+    """Those of our own pipeline, if it is that."""
+
+
+def onnx_runtime(level: str = "disable", provider: str = "CPUExecutionProvider") -> Backend:
+    if level not in LEVELS:
+        raise GraphoptError(f"unknown level {quote(level)}; choose from {', '.join(LEVELS)}")
+    return Backend("ONNX Runtime", partial(_Session, level=level, provider=provider))
+
+
+def backend_named(name: str, level: str = "disable") -> Backend:
+    """One of ours, "reference", or a provider of ONNX Runtime, which runs the graph as it is."""
+    import onnxruntime
+
+    if name in OURS:
+        settings = Settings(name)
+        return Backend(name, partial(_compiled, settings=settings), settings=settings)
+    if name in ("reference", "onnx.reference"):
+        return Backend("onnx.reference", _evaluator, draws_alike=False)
+    providers = {
+        provider.lower().removesuffix("executionprovider"): provider
+        for provider in onnxruntime.get_available_providers()
+    }
+    if provider := providers.get(name.lower().removesuffix("executionprovider")):
+        return onnx_runtime(level, provider)._replace(draws_alike=provider.startswith("CPU"))
+    choices = [*OURS, "reference", "tensorflow", *providers]
+    raise GraphoptError(
+        f"there is no backend {quote(name)} here; choose from {', '.join(choices)}"
+        + suggestion(name, choices)
+    )
+
+
+def seeded(model: ir.Model) -> ir.Model:
+    """Random nodes all get one seed, so it does not matter which of them a rewrite kept."""
+
+    def is_unseeded(node: ir.Node) -> bool:
+        return is_random(node) and "seed" not in node.attributes
+
+    if any(map(is_unseeded, all_nodes(model))):
+        model = copy_model(model)
+        for node in filter(is_unseeded, all_nodes(model)):
+            make = ir.AttrInt64 if op_of(node) == "Dropout" else ir.AttrFloat32
+            node.attributes.add(make("seed", _SEED))
+    return model
+
+
+class _Session:
+    """Lets go of the model at once, and loads it only when it first runs."""
+
+    def __init__(self, model: ir.Model, file: Path | None, level: str, provider: str) -> None:
+        runnable = seeded(model)
+        if file is None or runnable is not model:
+            self._folder = tempfile.TemporaryDirectory(
+                prefix="graphopt-", ignore_cleanup_errors=True
+            )
+            file = write_scratch(runnable, Path(self._folder.name))
+        self._open = partial(open_session, file, level=level, provider=provider)
+        self._session: Any = None
+
+    def restart(self) -> None:
+        self._session = None
+
+    def __call__(self, feed: Feed) -> Mapping[str, Any]:
+        import onnxruntime
+
+        try:
+            self._session = self._session or self._open()
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise UnsupportedError(f"ONNX Runtime cannot load it: {cause(error)}") from None
+        options = onnxruntime.RunOptions()
+        timer = threading.Timer(LONGEST_RUN_SECONDS, setattr, (options, "terminate", True))
+        timer.daemon = True
+        timer.start()
+        try:
+            return run_session(self._session, feed, options)
+        except Exception:
+            if options.terminate:
+                raise UnsupportedError(f"it runs for more than {LONGEST_RUN_SECONDS} s") from None
+            raise
+        finally:
+            timer.cancel()
+
+
+def _evaluator(model: ir.Model, _: Path | None) -> Runner:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        evaluator = ReferenceEvaluator(to_proto(model))
+    except Exception as error:
+        raise UnsupportedError(f"onnx.reference cannot load it: {cause(error)}") from None
+
+    def run(feed: Feed) -> Mapping[str, Any]:
+        with np.errstate(all="ignore"):
+            results = zip(evaluator.output_names, evaluator.run(None, feed))
+        return {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in results}
+
+    return run
+
+
+def _compiled(model: ir.Model, _: Path | None, settings: Settings) -> Runner:
+    return make_program(copy_model(seeded(model)), settings).run
+
+
+def first_unimplemented(model: ir.Model, facts: Facts, opset: int) -> onnx.defs.OpSchema | None:
+    """Returns the first operator that changed after `opset` and that ONNX Runtime then lacks."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
+
+    plain = (x for x in walk(model.graph) if not x.domain and not subgraphs(x))
+    distinct = {(x.op_type, *map(facts.dtype, x.inputs)): x for x in plain}
+    for node in distinct.values():
+        schema = schema_of(node.op_type, facts.opset)
+        if schema is None or schema.since_version <= opset:
+            continue
+        alone = fragment_to_proto(model, [node], [])
+        alone.graph.output.extend(onnx.ValueInfoProto(name=x.name) for x in node.outputs if x.name)
+        for value in dict.fromkeys(present(node)):
+            kind = onnx.helper.make_tensor_type_proto(facts.dtype(value) or 0, None)
+            alone.graph.input.add(name=value.name, type=kind)
+        try:
+            open_session(alone.SerializeToString())
+        except Unimplemented:
+            return schema
+        except Exception:  # Out of its graph, a node may lack the types that it needs.
+            continue
+    return None

@@ -1,0 +1,1 @@
+"""Finds the node, rewrite or kernel that makes two results differ."""

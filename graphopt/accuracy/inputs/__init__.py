@@ -1,0 +1,1 @@
+"""The inputs of a check: made up to suit the graph, or read from files."""

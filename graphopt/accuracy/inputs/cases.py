@@ -1,0 +1,17 @@
+"""A feed, with the results that it should give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+Feed = dict[str, Any]
+
+
+class Case(NamedTuple):
+    feed: Feed
+    wanted: Mapping[str, Any]
+
+    @property
+    def size(self) -> int:
+        return sum(getattr(value, "size", 1) for value in self.feed.values())

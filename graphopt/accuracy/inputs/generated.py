@@ -1,0 +1,201 @@
+"""Seeded inputs that suit the way the graph uses them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.accuracy.inputs.cases import Feed
+from graphopt.accuracy.inputs.sizes import Sizes, candidates
+from graphopt.errors import GraphoptError, UnsupportedError, quote
+from graphopt.inference import analyze
+from graphopt.ir.analysis.facts import RESHAPES, Facts
+from graphopt.ir.io.extras import copy_model
+from graphopt.ir.io.weights import Array
+from graphopt.ir.nodes import attr, op_of
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.ir.symbolic.polynomial import evaluate
+from graphopt.passes.transforms.interface import Interface, Shapes
+from graphopt.runtime.feeds import signature_of
+
+_MOST_ELEMENTS = 1 << 28
+_PASS_THROUGH = frozenset(
+    {*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
+)
+_MOST_FOLLOWED = 256
+_MOST_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    dtype: ir.DataType
+    shape: Shape
+    is_sequence: bool
+    tables: Shape
+    """The sizes of the axes that its elements index."""
+    needs_positive: bool
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What the user asks of the inputs. The rest is made up."""
+
+    feed: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Both ends included."""
+    seed: int = 0
+    runs: int = 2
+
+
+class InputPlan:
+    """Keeps nothing of the model, which may be rewritten while feeds are being made."""
+
+    def __init__(self, model: ir.Model, input_spec: InputSpec) -> None:
+        signature = signature_of(model)
+        self._spec, self._given = input_spec, signature.numpy_feed(input_spec.feed, partial=True)
+        missing = [n for n, x in signature.ports.items() if x.required and n not in self._given]
+        self.is_given = bool(self._given) and not missing
+        self.runs = 1 if self.is_given else input_spec.runs
+        for name, (low, high) in input_spec.ranges.items():
+            if name not in missing or not -math.inf < low <= high < math.inf:
+                raise GraphoptError(f"there is no input {quote(name)} to draw from [{low}, {high}]")
+        named = {
+            size: actual
+            for name, value in self._given.items()
+            for size, actual in zip(signature.ports[name].shape or (), getattr(value, "shape", ()))
+            if isinstance(size, str)
+        }
+        if missing and (asked := Interface(input_spec.shapes, {**input_spec.dims, **named})):
+            model = asked.apply(copy_model(model))
+        facts = analyze(model) if missing else Facts(0)
+        self._equalities = facts.equalities
+        self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
+
+    def attempts(self, run: int) -> Iterator[Feed]:
+        """Feeds for one run, to be tried until the model accepts one."""
+        shapes = [described.shape for described in self._inputs]
+        has_integers = any(described.dtype.is_integer() for described in self._inputs)
+        masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
+        shared = {size for i in self._inputs if i not in masked for size in i.shape}
+        masks = {i.shape[-1] for i in masked} - shared
+        for constant in (None, 1, 0) if has_integers else (None,):
+            for sizes in candidates(shapes, self._equalities, run % 2, masks):
+                counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
+                too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
+                if sum(counts) <= _MOST_ELEMENTS and not too_long:
+                    rng = np.random.default_rng(2 * self._spec.seed + run)
+                    made = {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
+                    yield self._given | made
+
+    def _generate(
+        self, described: _Input, sizes: Sizes, rng: np.random.Generator, constant: int | None
+    ) -> Array | list[Array]:
+        shape = tuple(evaluate(size, sizes) for size in described.shape)
+
+        def one() -> Array:
+            if described.dtype == ir.DataType.STRING:
+                return np.array(rng.choice(["a", "graph", "Of Words"], shape), object)
+            if limits := self._spec.ranges.get(described.name):
+                return _drawn(described, shape, limits, rng)
+            if constant is not None and described.dtype.is_integer():
+                return np.full(shape, constant, described.dtype.numpy())
+            return np.asarray(self._values(described, shape, sizes, rng), described.dtype.numpy())
+
+        return [one(), one()] if described.is_sequence else one()
+
+    def _values(
+        self, described: _Input, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator
+    ) -> Any:
+        dtype, name = described.dtype, described.name.lower()
+        if "mask" in name and shape and not described.tables:
+            mask = np.ones(shape)
+            mask[1:, ..., (shape[-1] + 1) // 2 :] = 0 if len(shape) > 1 else 1
+            return mask
+        if dtype == ir.DataType.BOOL:
+            return rng.random(shape) < 0.5
+        if not dtype.is_integer():
+            # A lone number is a rate, a scale or a temperature more often than it is data.
+            is_setting = len(shape) <= 1 and re.search(r"scale|speed|temperature|rate|sigma", name)
+            if described.needs_positive or is_setting:
+                return rng.uniform(0.5, 1.0, shape)
+            return rng.standard_normal(shape)
+        limits = [evaluate(t, sizes) for t in described.tables if _is_bound(t, sizes)]
+        if limits:
+            return rng.integers(0, min(max(min(limits), 1), int(dtype.max)), shape)
+        lengths = [evaluate(size, sizes) for other in self._inputs for size in other.shape[1:]]
+        if re.search(r"len(gth)?s?($|_)", name) and lengths:
+            dynamic = [size for size in sizes.values() if size in lengths]
+            return np.full(shape, min(dynamic or lengths))
+        if dtype.bitwidth == 8:
+            return rng.integers(int(dtype.min), int(dtype.max) + 1, shape)
+        return rng.integers(1, 5, shape)
+
+
+def _drawn(
+    described: _Input, shape: tuple[int, ...], limits: tuple[float, float], rng: np.random.Generator
+) -> Array:
+    dtype = described.dtype.numpy()
+    if described.dtype.is_floating_point():
+        return np.asarray(rng.uniform(*limits, shape), dtype)
+    try:
+        return rng.integers(math.ceil(limits[0]), math.floor(limits[1]), shape, dtype, True)
+    except (TypeError, ValueError):
+        raise GraphoptError(f"input {quote(described.name)} cannot take that range") from None
+
+
+def _is_bound(size: Any, sizes: Sizes) -> bool:
+    return isinstance(size, int) or size.symbols <= sizes.keys()
+
+
+def _describe(facts: Facts, value: ir.Value) -> _Input:
+    kind, name = value.type, value.name or ""
+    while isinstance(kind, ir.OptionalType):
+        kind = kind.elem_type
+    is_sequence = isinstance(kind, ir.SequenceType)
+    element = kind.elem_type if kind is not None and is_sequence else kind
+    if not isinstance(element, ir.TensorType) or not element.dtype:
+        raise UnsupportedError(f"no values can be made up for the type of input {quote(name)}")
+    shape = facts.shape(value)
+    if shape is None:
+        declared = (None, None) if value.shape is None else value.shape
+        shape = tuple(
+            size if isinstance(size, int) and size >= 0 else facts.unnamed_size(value, axis)
+            for axis, size in enumerate(declared)
+        )
+    tables, needs_positive = [], False
+    for node, index in _readers(value):
+        op, table = op_of(node), facts.shape(node.inputs[0])
+        needs_positive |= op in ("Log", "Sqrt") or (op, index) in (
+            ("Pow", 0),
+            ("BatchNormalization", 4),
+        )
+        if index == 1 and table and node not in facts.invalid:
+            if op in ("Gather", "GatherElements", "ScatterElements"):
+                tables.append(table[attr(node, "axis", 0) % len(table)])
+            elif op in ("GatherND", "ScatterND"):
+                depth = (facts.shape(node.inputs[1]) or (0,))[-1]
+                tables += table[attr(node, "batch_dims", 0) :][
+                    : depth if isinstance(depth, int) else 1
+                ]
+    return _Input(name, element.dtype, shape, is_sequence, tuple(tables), needs_positive)
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """The nodes that see this value's elements, however they were moved about on the way."""
+    pending, seen = [value], {value}
+    while pending and len(seen) < _MOST_FOLLOWED:
+        for node, index in pending.pop().uses():
+            yield node, index
+            op = op_of(node)
+            if op == "Concat" or (index == 0 and (op in _PASS_THROUGH or op == "Gather")):
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)

@@ -1,0 +1,93 @@
+"""Chooses values for a model's dynamic sizes that the graph is likely to accept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from graphopt.ir.symbolic.dims import Shape, ShapeConflict
+from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, ceil_div, evaluate, symbols_of
+
+Sizes = dict[Atom, int]
+# For each of the two runs: the batch, and lengths to try in turn. Small comes first, as it is
+# quick; round numbers follow, for networks that halve their input many times.
+_RUNS = ((2, (7, 16, 32, 64, 256, 1024, 16000)), (1, (12, 32, 64, 96, 224, 2048, 8000)))
+_MOST_EQUALITIES = 64
+_MOST_SYMBOLS = 12
+_LARGEST_STEP = 32
+_LONGEST_SIDE = 256
+
+
+def candidates(
+    shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int, masks: Iterable[Dim]
+) -> Iterator[Sizes]:
+    """Assignments for run 0 or run 1, the most revealing first: different sizes where possible.
+
+    `masks` are lengths that only masks have, which must cover the new tokens and the cached ones.
+    """
+    places: dict[Atom, int] = {}
+    for shape in shapes:
+        for axis, size in enumerate(shape):
+            if atom := atom_of(size):
+                places.setdefault(atom, axis)
+    usable = [pair for pair in equalities if symbols_of(*pair) <= places.keys()]
+    usable = sorted(usable, key=lambda pair: (len(str(pair)), str(pair)))[:_MOST_EQUALITIES]
+    batch, lengths = _RUNS[run]
+    spans = set(map(atom_of, masks))
+    seen: list[Sizes] = []
+    for length in lengths:
+        if length > _LONGEST_SIDE and len(places) > 2:
+            break  # Only audio needs this much, and the memory would grow with a power of it.
+        step = 2 if length < 16 else min(length // 2, _LARGEST_STEP)
+        others = [atom for atom, axis in places.items() if axis]
+        distinct = {atom: length + step * (index % 4) for index, atom in enumerate(others)}
+        by_axis = dict.fromkeys(others, length)
+        for chosen in (distinct, by_axis):
+            covered = sum(size for atom, size in chosen.items() if atom not in spans) or length
+            wanted = {
+                atom: covered if atom in spans else chosen.get(atom, batch) for atom in places
+            }
+            sizes = _repaired(wanted, usable)
+            if sizes not in seen:
+                seen.append(sizes)
+                yield sizes
+        if not others and (sizes := dict.fromkeys(places, length)) not in seen:
+            yield sizes  # The first axis may be a length after all.
+    yield dict.fromkeys(places, 1)
+
+
+def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
+    """Change one size at a time, for as long as that satisfies more of the graph's equalities."""
+    broken = _broken(sizes, equalities)
+    while broken:
+        trials = [
+            sizes | {atom: value}
+            for pair in broken[:4]
+            for atom in sorted(symbols_of(*pair))[:_MOST_SYMBOLS]
+            for value in _suggestions(sizes, atom, pair)
+        ]
+        best = min(trials, key=lambda trial: len(_broken(trial, equalities)), default=sizes)
+        if len(left := _broken(best, equalities)) >= len(broken):
+            break
+        sizes, broken = best, left
+    return sizes
+
+
+def _suggestions(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> list[int]:
+    """The value that closes the gap if it is linear in `atom`, and rounder values nearby."""
+    current = sizes[atom]
+    values = [ceil_div(current, unit) * unit for unit in (2, 8, 32)]
+    here, there = (_gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))
+    if here is not None and there is not None and here != there:
+        values.insert(0, current - here // (there - here))
+    return [value for value in values if 0 < value <= 64 * current and value != current]
+
+
+def _gap(sizes: Sizes, pair: tuple[Dim, Dim]) -> int | None:
+    try:
+        return evaluate(pair[0], sizes) - evaluate(pair[1], sizes)
+    except ShapeConflict:
+        return None
+
+
+def _broken(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
+    return [pair for pair in equalities if _gap(sizes, pair) != 0]

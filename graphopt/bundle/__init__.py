@@ -1,0 +1,1 @@
+"""Bundles: `.gopt` files with a model's weights, and its compiled kernels for several GPUs."""

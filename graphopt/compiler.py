@@ -1,0 +1,155 @@
+"""The one way from a model to a Program. `compile`, bundles and `graphopt.ops` all take it.
+
+Each function here rewrites the model that it is given.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from graphopt.composites.common.targets import PLAIN_OPERATORS
+from graphopt.errors import GraphoptError, UnsupportedError, listing, printable, quote
+from graphopt.ir.nodes import describe, opset_of
+from graphopt.ir.ort import newest_opset
+from graphopt.ir.state_ports import find_states
+from graphopt.passes.engine.options import Options
+from graphopt.passes.engine.trace import Trace
+from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.transforms.legalize import canonical_nodes, respell
+from graphopt.program import Program, assemble
+from graphopt.rocm.tables import Table
+from graphopt.runtime.bounds import Bounds, require_mode
+from graphopt.runtime.fallback import WholeModelRunner
+from graphopt.runtime.feeds import Signature, signature_of
+from graphopt.runtime.launchers.base import Launcher
+from graphopt.runtime.launchers.choice import choose_launcher, has_gpu, usable_gpu
+
+if TYPE_CHECKING:
+    from graphopt.lowering.frontend.graph import LoweredGraph
+    from graphopt.lowering.schedule.planner import Planner
+    from graphopt.plan.steps import Plan
+
+_FOR_KERNELS = Options(target="triton")
+_DEEPEST_DEFINITION = 4
+_log = logging.getLogger("graphopt")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "triton"
+    fallback: bool = True
+    tuned: Callable[[], Table] = Table
+    """Called only if kernels are made."""
+    bounds: Bounds = "fatal"
+    states: Mapping[str, str] | None = None
+    """None goes by the names."""
+
+    def __post_init__(self) -> None:
+        require_mode(self.bounds)
+        if self.backend not in ("auto", "triton", "onnxruntime"):
+            choices = "choose auto, triton or onnxruntime"
+            raise GraphoptError(f"unknown backend {quote(self.backend)}; {choices}")
+
+    @property
+    def uses_kernels(self) -> bool:
+        return self.backend == "triton" or (self.backend == "auto" and has_gpu())
+
+    def launcher(self) -> Launcher | None:
+        """What runs the kernels, or None if ONNX Runtime runs the whole model."""
+        if not self.uses_kernels:
+            return None
+        return choose_launcher() if self.backend == "triton" else usable_gpu()
+
+
+def make_program(model: ir.Model, settings: Settings) -> Program:
+    return program_on(settings.launcher(), model, settings)
+
+
+def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -> Program:
+    signature = signature_of(model, settings.states)
+    if launcher is not None:
+        return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
+    opset = newest_opset() if opset_of(model) > newest_opset() else None
+    optimize_in_place(model, Options(target="onnxruntime", opset=opset))
+    return assemble(signature, WholeModelRunner(model), "onnxruntime", "cpu", {})
+
+
+def kernel_program(
+    signature: Signature, plan: Plan, launcher: Launcher, settings: Settings
+) -> Program:
+    from graphopt.runtime.executor import Executor
+
+    executor = Executor(plan, launcher, settings.bounds)
+    return assemble(signature, executor, "triton", launcher.name, announce_fallbacks(plan))
+
+
+def make_portable(model: ir.Model, trace: Trace | None = None) -> None:
+    """Optimizes for kernels, but leaves a graph that a file can hold and ONNX Runtime can run."""
+    optimize_in_place(model, _FOR_KERNELS, trace)
+    if nodes := canonical_nodes(model.graph):
+        respell(model, nodes, PLAIN_OPERATORS)
+
+
+def planner_for(
+    model: ir.Model,
+    *,
+    fallback: bool,
+    states: Mapping[str, str] | None = None,
+    trace: Trace | None = None,
+) -> Planner:
+    """Optimizes and lowers the model. The mapping `states` gives the present of each past."""
+    # The lowering is imported late, since the ONNX Runtime backend starts without it.
+    from graphopt.lowering.listing import loop_listing, tensor_listing
+    from graphopt.lowering.pipeline import lower
+
+    graph, dump = translated(model, trace), trace and trace.dump
+    if graph.refusals and not fallback:
+        refused = [f"{describe(node)} ({reason})" for node, reason in graph.refusals.items()]
+        raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(refused, 5)}")
+    if dump:
+        dump.stage("loop_ir", tensor_listing(graph))
+    planner = lower(model, graph, find_states(model) if states is None else states)
+    if dump:
+        dump.write("loops.txt", loop_listing(planner))
+    return planner
+
+
+def translated(model: ir.Model, trace: Trace | None = None) -> LoweredGraph:
+    """A node with no kernel is replaced by its definition, whose nodes may have kernels."""
+    from graphopt.lowering.frontend.functions import call_definition
+    from graphopt.lowering.frontend.translation import translate
+
+    for depth in range(_DEEPEST_DEFINITION + 1):
+        optimize_in_place(model, _FOR_KERNELS, trace)
+        graph = translate(model)
+        refused = list(graph.refusals) if depth < _DEEPEST_DEFINITION else []
+        if not sum(call_definition(model, graph.facts, node) for node in refused):
+            break
+    # ONNX Runtime cannot run a canonical node, as it would have to in a body that falls back.
+    while nodes := canonical_nodes(graph.refusals):
+        respell(model, nodes, PLAIN_OPERATORS)
+        graph = translate(model)
+    return graph
+
+
+def plan_for(model: ir.Model, launcher: Launcher, settings: Settings) -> Plan:
+    planner = planner_for(model, fallback=settings.fallback, states=settings.states)
+    return plan_with(planner, launcher, settings)
+
+
+def plan_with(planner: Planner, launcher: Launcher, settings: Settings) -> Plan:
+    return planner.plan(launcher.gpu, launcher.fits, settings.tuned())
+
+
+def announce_fallbacks(plan: Plan) -> dict[str, int]:
+    reasons = plan.fallback_reasons
+    for (op, reason), count in reasons.items():
+        nodes = f"{count} {quote(op)} node{'s run' if count > 1 else ' runs'}"
+        _log.warning("%s in ONNX Runtime: %s", nodes, printable(reason))
+    return dict(Counter(op for op, _ in reasons.elements()))

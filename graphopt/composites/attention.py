@@ -1,0 +1,199 @@
+"""Scaled dot-product attention: softmax(scale * query @ keyᵀ + mask) @ value.
+
+The canonical call takes `(query, key, value, mask, past_key, past_value)` and ONNX's `scale`,
+`is_causal`, `q_num_heads` and `kv_num_heads`. It differs from ONNX's operator in two ways. Its mask
+broadcasts along every axis. With `nan_rows`, a row that is masked throughout gives NaN, as Softmax
+does, and not zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.composites.common.composite import CANONICAL, Call, Composite, Spelling, number_like
+from graphopt.composites.common.heads import BY_HEAD, split_heads
+from graphopt.composites.common.targets import ONNX, ONNX_RUNTIME
+from graphopt.ir.analysis.facts import RESHAPES, Facts, all_ints
+from graphopt.ir.analysis.registry import Result
+from graphopt.ir.building import spelling
+from graphopt.ir.building.factory import NodeFactory, Refusal, known
+from graphopt.ir.dtypes import FLOAT
+from graphopt.ir.nodes import attr, made_by, optional
+from graphopt.ir.symbolic.dims import Shape, ShapeConflict, floordiv
+from graphopt.ir.symbolic.polynomial import total
+
+WIDEST_HEAD = 256
+CACHE, GROUPS, MASK = "a KV cache", "grouped heads", "a mask"
+_DEEPEST, _MOST_EXAMINED = 12, 1 << 22
+_MOVES = (*RESHAPES, "Expand", "Gather", "Slice", "Tile", "Transpose")
+
+
+def _infer(facts: Facts, node: ir.Node) -> list[Result]:
+    q, k, v = (facts[value] for value in node.inputs[:3])
+    past = facts.shape(optional(node, 4)) if optional(node, 4) else (0, 0, 0, 0)
+    if not q.shape or not k.shape or not v.shape or not past:
+        return [Result(q.dtype), Result(k.dtype), Result(v.dtype), Result(q.dtype)]
+    if not len(q.shape) == len(k.shape) == len(v.shape) in (3, 4) or len(past) != 4:
+        raise ShapeConflict("query, key and value must all have rank 3 or all have rank 4")
+    if len(q.shape) == 4:
+        heads, kv_heads, key_size, value_size = q.shape[1], k.shape[1], k.shape[3], v.shape[3]
+        result: Shape = (*q.shape[:3], value_size)
+    else:
+        heads, kv_heads = attr(node, "q_num_heads", 0), attr(node, "kv_num_heads", 0)
+        key_size, value_size = floordiv(k.shape[2], kv_heads), floordiv(v.shape[2], kv_heads)
+        result = (*q.shape[:2], heads * value_size)
+    batch, length = q.shape[0], past[2] + k.shape[-2]
+    return [
+        Result(q.dtype, result),
+        Result(k.dtype, (batch, kv_heads, length, key_size)),
+        Result(v.dtype, (batch, kv_heads, length, value_size)),
+        Result(q.dtype, (batch, heads, q.shape[-2], length)),
+    ]
+
+
+def _infer_multi_head(facts: Facts, node: ir.Node) -> Result:
+    q, v = facts[node.inputs[0]], facts.shape(optional(node, 2))
+    packed = q.shape and v and len(q.shape) == len(v) == 3
+    return Result(q.dtype, (*q.shape[:2], v[2]) if q.shape and v and packed else None)
+
+
+def _as_standard(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
+    inputs, attributes = list(call.inputs), {**call.attributes, "nan_rows": None}
+    if (mask := call.optional(3)) is not None:
+        inputs[3] = _full_mask(b, call, _meaning_kept(b, call, mask))
+    return b.make("Attention", inputs, attributes, outputs=call.outputs)
+
+
+def _meaning_kept(b: NodeFactory, call: Call, mask: ir.Value) -> ir.Value:
+    """ONNX's operator gives zeros for a row that is masked throughout, where Softmax does not.
+
+    Every layer shares one mask, so what is added here is paid for once.
+    """
+    dtype, lowest = known(b.dtype(mask), "the mask's type"), _lowest_value(b.facts, mask)
+    limits = np.finfo(dtype.numpy())
+    if lowest <= limits.min:  # ONNX Runtime takes the lowest number for -inf; the next one is safe.
+        mask = b.Mul(mask, b.constant(1 - limits.epsneg, dtype))
+    if lowest == -math.inf and call.attr("nan_rows"):
+        if not b.rank(mask):
+            mask = spelling.with_axes(b, "Unsqueeze", mask, [0])
+        peak = spelling.with_axes(b, "ReduceMax", mask, [-1])
+        mask = b.Add(mask, b.Sub(peak, peak))  # NaN in a row of -inf, and 0 in any other.
+    return mask
+
+
+def _lowest_value(facts: Facts, mask: ir.Value, depth: int = 0) -> float:
+    """A lower bound of the mask's elements; -inf if there is none to be had."""
+    tensor = facts.tensor(mask)
+    if tensor is not None and 0 < tensor.size <= _MOST_EXAMINED:
+        return float(np.nan_to_num(tensor.numpy().min(), nan=-math.inf, neginf=-math.inf))
+    node = made_by(mask, "Concat", "Where", *_MOVES) if depth < _DEEPEST else None
+    if node is None:
+        return -math.inf
+    sources = {"Concat": node.inputs, "Where": node.inputs[1:]}.get(node.op_type, node.inputs[:1])
+    return min(_lowest_value(facts, value, depth + 1) for value in sources if value)
+
+
+def _full_mask(b: NodeFactory, call: Call, mask: ir.Value) -> ir.Value:
+    """ONNX's operator does not broadcast a mask over queries or keys."""
+    parts = [part for index in (0, 2, 4) if (part := call.optional(index))]
+    lengths = [known(b.shape(part), "the rank")[-2] for part in parts]
+    if (b.shape(mask) or ())[-2:] == (lengths[0], total(lengths[1:])):
+        return mask
+    queries, *keys = (spelling.size_along(b, part, -2) for part in parts)
+    return b.Expand(mask, b.Concat(queries, reduce(b.Add, keys), axis=0))
+
+
+def _as_multi_head(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
+    """ONNX Runtime's own operator is faster only with no mask, when it never builds the scores."""
+    if b.dtype(call.operand(0)) != FLOAT:
+        raise Refusal("ONNX Runtime's operator is no faster outside float32")
+    if (heads := call.attr("q_num_heads")) is None:
+        raise Refusal("the heads do not lie side by side")
+    if heads == 1:
+        raise Refusal("ONNX Runtime's operator gains nothing on one head")
+    b.model.opset_imports.setdefault("com.microsoft", 1)
+    attributes = {"num_heads": heads, "scale": call.attr("scale")}
+    return b.make("MultiHeadAttention", call.inputs, attributes, domain="com.microsoft")
+
+
+def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
+    (query, key, value), mask = map(call.operand, range(3)), call.optional(3)
+    if any(call.inputs[4:]) or call.outputs > 1:
+        raise Refusal("it has a cache")
+    if (packed := call.attr("q_num_heads", 1)) > 1:
+        query = _split(b, query, packed)
+        key, value = (_split(b, x, call.attr("kv_num_heads")) for x in (key, value))
+    if (rank := known(b.rank(query), "the rank")) == 4:
+        key, value = (_repeated(b, x, _size(b, query, 1)) for x in (key, value))
+    elif mask is not None and b.rank(mask) == 4:
+        mask = spelling.with_axes(b, "Squeeze", mask, [1])
+    # The query is scaled first, so that float16 scores overflow no sooner than they must.
+    keys = b.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2])
+    scores = b.MatMul(_scaled(b, query, call.attr("scale")), keys)
+    for addend in filter(None, (mask, call.attr("is_causal") and _causal_mask(b, scores))):
+        scores = b.Add(scores, addend)
+    weights = b.Softmax(scores, axis=rank - 1)
+    if not call.attr("nan_rows"):
+        weights = b.Where(b.IsNaN(weights), number_like(b, 0, query), weights)
+    result = b.MatMul(weights, value)
+    if packed == 1:
+        return [result]
+    joined = b.constant([0, 0, packed * _size(b, value, -1)])
+    return [b.Reshape(b.Transpose(result, perm=BY_HEAD), joined)]
+
+
+def _scaled(b: NodeFactory, x: ir.Value, scale: float) -> ir.Value:
+    """Divides by the inverse if the type holds that more exactly, as it holds a root of a size."""
+    with np.errstate(all="ignore"):
+        factor, divisor = np.array([scale, 1 / scale]).astype(known(b.dtype(x), "the type").numpy())
+        divides = abs(1 / np.float64(divisor) - scale) < abs(np.float64(factor) - scale)
+    return b.Div(x, number_like(b, 1 / scale, x)) if divides else b.Mul(x, number_like(b, scale, x))
+
+
+def _size(b: NodeFactory, x: ir.Value, axis: int) -> int:
+    return known(all_ints((known(b.shape(x), "the rank")[axis],)), "the heads")[0]
+
+
+def _split(b: NodeFactory, packed: ir.Value, heads: int) -> ir.Value:
+    return split_heads(b, packed, heads, _size(b, packed, -1) // heads)
+
+
+def _repeated(b: NodeFactory, x: ir.Value, heads: int) -> ir.Value:
+    """Gives each query head its group's head. Unlike a Reshape, a Gather takes empty inputs."""
+    group = heads // _size(b, x, 1)
+    return x if group == 1 else b.Gather(x, b.constant(np.arange(heads) // group), axis=1)
+
+
+def _causal_mask(b: NodeFactory, scores: ir.Value) -> ir.Value:
+    if b.opset < 11:  # Range is newer, so the mask that was recognised was a constant too.
+        lengths = known(all_ints(known(b.shape(scores), "the rank")[-2:]), "the lengths")
+        return b.constant(np.triu(np.full(lengths, -math.inf), 1), b.dtype(scores))
+    sizes = (b.Gather(b.Shape(scores), b.constant(axis)) for axis in (-2, -1))
+    rows, columns = (b.Range(b.constant(0), size, b.constant(1)) for size in sizes)
+    is_later = b.Less(spelling.with_axes(b, "Unsqueeze", rows, [1]), columns)
+    return b.Where(is_later, *(number_like(b, x, scores) for x in (-math.inf, 0)))
+
+
+_SPELLINGS = [
+    Spelling(since=23, targets=[ONNX], write=_as_standard, read=None),
+    Spelling(
+        targets=[ONNX_RUNTIME],
+        domain="com.microsoft",
+        write=_as_multi_head,
+        lacks=(CACHE, GROUPS, MASK),
+    ),
+    replace(CANONICAL, lacks=[CACHE]),  # Its Concat stays apart, to be written in place.
+]
+ATTENTION = Composite(
+    "Attention",
+    _SPELLINGS,
+    _infer,
+    _written_out,
+    foreign={"com.microsoft.MultiHeadAttention": _infer_multi_head},
+)

@@ -1,0 +1,1 @@
+"""What a composite is, the targets, and the parts that several composites share."""

@@ -1,0 +1,115 @@
+"""What a composite is: a canonical call, its spellings, and its expansion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.composites.common.targets import KERNELS, ONNX, ONNX_RUNTIME, Target
+from graphopt.ir.analysis.registry import Inference
+from graphopt.ir.building.factory import NodeFactory, Refusal, known
+from graphopt.ir.nodes import COMPOSITE_DOMAIN, attrs, use_count
+
+_ANY_LATER = 1 << 16
+
+
+class Call(NamedTuple):
+    """A call has the inputs and attributes of a canonical node, but is in no graph."""
+
+    inputs: Sequence[ir.Value | None]
+    attributes: Mapping[str, Any]
+    outputs: int = 1
+
+    @staticmethod
+    def of(node: ir.Node) -> Call:
+        used = [place for place, value in enumerate(node.outputs) if use_count(value)]
+        return Call(node.inputs, attrs(node), max(used, default=0) + 1)
+
+    def operand(self, index: int) -> ir.Value:
+        return known(self.optional(index), f"input {index}")
+
+    def optional(self, index: int) -> ir.Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        value = self.attributes.get(name)
+        return default if value is None else value
+
+
+Write = Callable[[NodeFactory, Call], Sequence[ir.Value]]
+"""It makes the nodes for a call and returns their results, or raises a Refusal."""
+
+
+def same_call(_: NodeFactory, node: ir.Node) -> Call:
+    return Call.of(node)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A spelling is one way to write a composite. By default it is ONNX's operator of that name."""
+
+    since: int = 0
+    until: int = _ANY_LATER
+    """This is the last opset that has it."""
+    targets: Collection[Target] = (ONNX, ONNX_RUNTIME, KERNELS)
+    """It is written for these. With none, it is only read."""
+    domain: str = ""
+    write: Write | None = None
+    """Without this, the node has the composite's name, and the call's inputs and attributes."""
+    read: Callable[[NodeFactory, ir.Node], Call] | None = same_call
+    """It is None if the operator can do more than a canonical call can say."""
+    lacks: Collection[str] = ()
+    """It does not take in these optional parts of a rule's pattern."""
+
+    def covers(self, opset: int) -> bool:
+        return self.since <= opset <= self.until
+
+
+CANONICAL = Spelling(targets=[KERNELS], domain=COMPOSITE_DOMAIN)
+"""The lowering takes the canonical node as it is, in any opset."""
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """The canonical node has this name in graphopt's domain. Its file gives its meaning."""
+
+    name: str
+    spellings: Sequence[Spelling]
+    """The first that suits the target and the opset is written."""
+    infer: Inference | None = None
+    """Without this, the node is inferred as any plain operator of that name."""
+    expand: Write | None = None
+    foreign: Mapping[str, Inference] = field(default_factory=dict)
+    """These operators of other domains, by their full names, compute the composite too."""
+
+    @property
+    def inferences(self) -> dict[str, Inference]:
+        return {**({self.name: self.infer} if self.infer else {}), **self.foreign}
+
+    def spelling_for(self, target: Target, opset: int) -> Spelling | None:
+        return next((x for x in self.spellings if target in x.targets and x.covers(opset)), None)
+
+    def standard_spelling(self, opset: int) -> Spelling | None:
+        """Returns the spelling that ONNX's operator of this name has in that opset."""
+        return next((x for x in self.spellings if not x.domain and x.covers(opset)), None)
+
+    def spell(self, b: NodeFactory, target: Target, call: Call) -> Sequence[ir.Value]:
+        """Makes the target's operator for `call`, or else plain operators."""
+        if spelling := self.spelling_for(target, b.opset):
+            if spelling.write is not None:
+                return spelling.write(b, call)
+            return self.make(b, call, spelling.domain)
+        if self.expand is None:
+            raise Refusal("the operator does not exist there")
+        return self.expand(b, call)
+
+    def make(self, b: NodeFactory, call: Call, domain: str) -> Sequence[ir.Value]:
+        attributes = dict(call.attributes)
+        return b.make(self.name, call.inputs, attributes, outputs=call.outputs, domain=domain)
+
+
+def number_like(b: NodeFactory, number: float, like: ir.Value) -> ir.Value:
+    return b.constant(number, known(b.dtype(like), "the type"))

@@ -1,0 +1,26 @@
+"""Gelu(x) = x/2 * (1 + erf(x/√2)). With `approximate = "tanh"`, a cubic's tanh replaces erf."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import onnx_ir as ir
+
+from graphopt.composites.common.composite import CANONICAL, Call, Composite, Spelling, number_like
+from graphopt.ir.analysis.ops.network import like_input
+from graphopt.ir.building.factory import NodeFactory
+
+
+def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
+    x = call.operand(0)
+    number = partial(number_like, b, like=x)
+    if call.attr("approximate") == "tanh":
+        cubic = b.Add(x, b.Mul(b.Pow(x, number(3)), number(0.044715)))
+        gate = b.Tanh(b.Mul(cubic, number(math.sqrt(2 / math.pi))))
+    else:
+        gate = b.Erf(b.Div(x, number(math.sqrt(2))))
+    return [b.Mul(b.Mul(x, b.Add(gate, number(1))), number(0.5))]
+
+
+GELU = Composite("Gelu", [Spelling(since=20), CANONICAL], like_input, _written_out)

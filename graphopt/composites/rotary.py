@@ -1,0 +1,14 @@
+"""Rotary position embedding of `(x, cos, sin)`, as ONNX's operator defines it.
+
+It has no spelling for kernels, since they compute the written-out form inside attention.
+"""
+
+from __future__ import annotations
+
+from graphopt.composites.common.composite import Composite, Spelling
+from graphopt.composites.common.targets import ONNX, ONNX_RUNTIME
+from graphopt.ir.analysis.ops.network import like_input
+
+ROTARY = Composite(
+    "RotaryEmbedding", [Spelling(since=23, targets=[ONNX, ONNX_RUNTIME])], infer=like_input
+)

@@ -1,0 +1,1 @@
+"""Makes a language model continue a text."""

@@ -1,0 +1,1 @@
+"""What is known about each value, and the inference that finds it out."""

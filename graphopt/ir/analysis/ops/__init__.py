@@ -1,0 +1,1 @@
+"""The inference of plain operators, one family a file."""

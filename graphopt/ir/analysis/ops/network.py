@@ -1,0 +1,190 @@
+"""Products, convolutions, pools, reductions and norms."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import onnx_ir as ir
+
+from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.analysis.forms import normalize_axis
+from graphopt.ir.analysis.registry import Result, broadcast_shapes, infers, unify
+from graphopt.ir.nodes import attr
+from graphopt.ir.op_families import REDUCTIONS
+from graphopt.ir.symbolic.dims import Shape, ShapeConflict, ceildiv, floordiv, maximum, minimum
+from graphopt.ir.symbolic.polynomial import Dim, product, total
+
+_INT64 = ir.DataType.INT64
+_ON_SIZES = {
+    "ReduceMax": lambda sizes: reduce(maximum, sizes),
+    "ReduceMin": lambda sizes: reduce(minimum, sizes),
+    "ReduceProd": product,
+    "ReduceSum": total,
+}
+
+
+@infers(
+    *("Clip", "CumProd", "CumSum", "InstanceNormalization", "LRN", "LpNormalization", "PRelu"),
+    *("Scatter", "ScatterElements", "ScatterND", "Trilu"),
+)
+def like_input(facts: Facts, node: ir.Node) -> Result:
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape)
+
+
+@infers("Softmax", "LogSoftmax", "Hardmax")
+def softmax(facts: Facts, node: ir.Node) -> Result:
+    forms.softmax_axes(facts, node)
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape)
+
+
+@infers("Dropout")
+def dropout(facts: Facts, node: ir.Node) -> list[Result]:
+    x = facts[node.inputs[0]]
+    mask_type = ir.DataType.BOOL if facts.opset >= 10 else x.dtype
+    return [Result(x.dtype, x.shape), Result(mask_type, x.shape)]
+
+
+@infers("BatchNormalization")
+def batch_norm(facts: Facts, node: ir.Node) -> list[Result]:
+    x, mean = facts[node.inputs[0]], facts[node.inputs[3]]
+    return [Result(x.dtype, x.shape), *[Result(mean.dtype, mean.shape)] * 4]
+
+
+@infers(*REDUCTIONS)
+def reduction(facts: Facts, node: ir.Node) -> Result:
+    x, axes, keep = (
+        facts[node.inputs[0]],
+        forms.reduced_axes(facts, node),
+        attr(node, "keepdims", 1),
+    )
+    if x.shape is None or axes is None:
+        return Result(x.dtype, (None,) * len(x.shape) if keep and x.shape is not None else None)
+    shape = _reduced(x.shape, axes, keep)
+    sizes = facts.dims(node.inputs[0])
+    if sizes and node.op_type in _ON_SIZES and len(axes) == len(x.shape):
+        result = _ON_SIZES[node.op_type](sizes)
+        if not isinstance(result, int):  # Numbers are left to folding, which wraps them around.
+            return Result(x.dtype, shape, (result,))
+    return Result(x.dtype, shape)
+
+
+@infers("ArgMax", "ArgMin")
+def arg_reduction(facts: Facts, node: ir.Node) -> Result:
+    shape = facts.shape(node.inputs[0])
+    if shape is None:
+        return Result(_INT64)
+    axis = normalize_axis(attr(node, "axis", 0), len(shape))
+    return Result(_INT64, _reduced(shape, (axis,), attr(node, "keepdims", 1)))
+
+
+def _reduced(shape: Shape, axes: tuple[int, ...], keep: int) -> list[Dim]:
+    return [1 if axis in axes else s for axis, s in enumerate(shape) if keep or axis not in axes]
+
+
+@infers("MatMul", "MatMulInteger")
+def matmul(facts: Facts, node: ir.Node) -> Result:
+    a, b = facts[node.inputs[0]], facts[node.inputs[1]]
+    dtype = ir.DataType.INT32 if node.op_type == "MatMulInteger" else a.dtype or b.dtype
+    if a.shape is None or b.shape is None:
+        return Result(dtype)
+    if not a.shape or not b.shape:
+        raise ShapeConflict("a scalar cannot be multiplied as a matrix")
+    unify(facts, a.shape[-1], b.shape[-2:][0])
+    batch = broadcast_shapes(facts, a.shape[:-2], b.shape[:-2]) or ()
+    return Result(dtype, batch + a.shape[-2:-1] + b.shape[1:][-1:])
+
+
+@infers("Gemm")
+def gemm(facts: Facts, node: ir.Node) -> Result:
+    a, b = facts[node.inputs[0]], facts[node.inputs[1]]
+    dtype, flip_b = a.dtype or b.dtype, bool(attr(node, "transB", 0))
+    any_rank = facts.opset >= 29
+    if facts.rank(node.inputs[1]) not in (2, None) or a.shape == ():
+        raise ShapeConflict("it needs two matrices")
+    if a.shape is not None and len(a.shape) != 2 and not any_rank:
+        raise ShapeConflict("it needs two matrices")
+    columns = b.shape[not flip_b] if b.shape else None
+    if a.shape is None:
+        return Result(dtype, None if any_rank else (None, columns))
+    *rows, depth = a.shape[:-2] + a.shape[:-3:-1] if attr(node, "transA", 0) else a.shape
+    if b.shape:
+        unify(facts, depth, b.shape[flip_b])
+    return Result(dtype, (*rows, columns))
+
+
+@infers("Conv", "ConvInteger", "ConvTranspose")
+def conv(facts: Facts, node: ir.Node) -> Result:
+    x, w = facts[node.inputs[0]], facts[node.inputs[1]]
+    dtype = ir.DataType.INT32 if node.op_type == "ConvInteger" else x.dtype or w.dtype
+    if w.shape is None:
+        return Result(dtype, x.shape and (x.shape[0], *(None,) * (len(x.shape) - 1)))
+    if len(w.shape) < 3 or len(x.shape or w.shape) != len(w.shape):
+        raise ShapeConflict("the input and the weights must have one rank, of at least 3")
+    groups, transposed = attr(node, "group", 1), node.op_type == "ConvTranspose"
+    channels = w.shape[1] * groups if transposed else w.shape[0]
+    if x.shape is None:
+        return Result(dtype, (None, channels, *(None,) * (len(w.shape) - 2)))
+    unify(facts, x.shape[1], w.shape[0] if transposed else w.shape[1] * groups)
+    sizes = (_spread if transposed else _windows)(node, x.shape[2:], w.shape[2:])
+    if not transposed and forms.window(node, len(sizes)).has_explicit_pads:
+        facts.positive[node] = list(filter(None, sizes))  # No runtime convolves less than a window.
+    return Result(dtype, (x.shape[0], channels, *sizes))
+
+
+@infers("AveragePool", "LpPool", "MaxPool")
+def pool(facts: Facts, node: ir.Node) -> list[Result]:
+    x, kernel = facts[node.inputs[0]], attr(node, "kernel_shape", ())
+    shape: tuple[Dim | None, ...] = (None,) * (len(kernel) + 2)
+    if x.shape is not None:
+        if len(x.shape) != len(shape):
+            raise ShapeConflict("kernel_shape does not suit the input's rank")
+        shape = (*x.shape[:2], *_windows(node, x.shape[2:], kernel))
+    return [Result(x.dtype, shape), Result(_INT64, shape)]
+
+
+@infers("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+def global_pool(facts: Facts, node: ir.Node) -> Result:
+    x = facts[node.inputs[0]]
+    return Result(x.dtype, x.shape and x.shape[:2] + (1,) * (len(x.shape) - 2))
+
+
+def _windows(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
+    """How many windows fit along each spatial axis."""
+    window, counts = forms.window(node, len(sizes)), []
+    is_pool = node.op_type.endswith("Pool")
+    for axis, (size, stride) in enumerate(zip(sizes, window.strides)):
+        before, after = window.pads[axis :: len(sizes)]
+        room = size + before + after - (kernel[axis] - 1) * window.dilations[axis] - 1
+        count: Dim | None
+        if not window.has_explicit_pads:
+            # Runtimes differ on how SAME padding treats a dilated pool.
+            count = None if is_pool and window.dilations[axis] > 1 else ceildiv(size, stride)
+        elif isinstance(room, int) and room < 0:
+            count = None
+        elif attr(node, "ceil_mode", 0):
+            # A last window that starts in the padding is dropped by runtimes, kept by old specs.
+            count = ceildiv(room, stride) + 1
+            count = count if minimum(count, ceildiv(size + before, stride)) == count else None
+        else:
+            count = floordiv(room, stride) + 1
+        counts.append(count)
+    return counts
+
+
+def _spread(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
+    """The spatial sizes of a ConvTranspose's output."""
+    window = forms.window(node, len(sizes))
+    if given := attr(node, "output_shape"):
+        return list(given[-len(sizes) :])
+    extra = attr(node, "output_padding") or (0,) * len(sizes)
+    if not window.has_explicit_pads or len(extra) != len(sizes):
+        return [None] * len(sizes)
+    return [
+        window.strides[axis] * (size - 1)
+        + (kernel[axis] - 1) * window.dilations[axis]
+        + (1 + extra[axis] - sum(window.pads[axis :: len(sizes)]))
+        for axis, size in enumerate(sizes)
+    ]

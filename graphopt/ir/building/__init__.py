@@ -1,0 +1,1 @@
+"""Making new nodes, and editing a graph so that it stays valid."""

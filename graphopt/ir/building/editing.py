@@ -1,0 +1,104 @@
+"""Changes to a graph that keep it valid: names, constants, replacement and removal."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+import onnx_ir as ir
+
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.io.weights import SMALL_BYTES, SparseTensor, Tensor, dims_of
+from graphopt.ir.nodes import all_graphs, defined_values, op_of, present, subgraphs, use_count
+from graphopt.ir.onnx_ir_internals import meta_of, metadata_props_of
+
+
+class Names:
+    """Hands out value and node names that nothing in the model has."""
+
+    def __init__(self, model: ir.Model) -> None:
+        graphs = all_graphs(model.graph)
+        self._taken = {value.name for graph in graphs for value in defined_values(graph)}
+        self._taken.update(node.name for graph in graphs for node in graph)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, stem: str) -> str:
+        while True:
+            count = self._counts[stem] = self._counts.get(stem, 0) + 1
+            if (name := f"{stem}_{count}") not in self._taken:
+                self._taken.add(name)
+                return name
+
+
+def make_names_unique(model: ir.Model, names: Names) -> None:
+    """Rename inner values that share a name with another, so that any value can move outward."""
+    seen: set[str] = set()
+    for graph in all_graphs(model.graph):
+        for value in list(defined_values(graph)):
+            if value.name in seen:
+                value.name = names.fresh(value.name)
+            if value.name:
+                seen.add(value.name)
+
+
+def small_tensor_key(tensor: Tensor) -> Hashable | None:
+    """Equal for tensors with the same bits. Large ones, which would have to be read, have none."""
+    if isinstance(tensor, SparseTensor) or tensor.dtype == ir.DataType.STRING:
+        return None
+    if tensor.nbytes > SMALL_BYTES:
+        return None
+    return tensor.dtype, dims_of(tensor), tensor.tobytes()
+
+
+def is_weight(value: ir.Value) -> bool:
+    """An initializer that is also an input is only a default."""
+    return value.is_initializer() and not value.is_graph_input()
+
+
+def can_become_output(new: ir.Value, old: ir.Value) -> bool:
+    """Whether `new` can take over the graph output `old`, name and all, with no node between."""
+    producer = new.producer()
+    return producer is not None and producer.graph is old.graph and not new.is_graph_output()
+
+
+def take_over(old: ir.Value, new: ir.Value, *, name: bool) -> None:
+    """Make everything that reads `old` read `new`, which may inherit its name and description."""
+    if name or old.is_graph_output():
+        old.name, new.name = new.name, old.name
+        new.doc_string = old.doc_string
+        if metadata_props_of(old) or meta_of(old):
+            new.metadata_props.update(old.metadata_props)
+            new.meta.update(old.meta)
+        if old.type is not None:
+            new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def is_dead(node: ir.Node) -> bool:
+    """A node with no outputs at all can only be there for its side effects."""
+    return bool(node.outputs) and not any(map(use_count, node.outputs))
+
+
+def detach(node: ir.Node) -> list[ir.Value]:
+    """Make the node, and the nodes inside it, read nothing. Returns what they read."""
+    values = present(node)
+    node.resize_inputs(0)
+    for graph in subgraphs(node):
+        for inner in graph:
+            values += detach(inner)
+    return values
+
+
+def remove_dead(candidates: Iterable[ir.Node | None], facts: Facts) -> None:
+    """Remove the candidates that are dead, and then whatever only they read."""
+    pending = list(candidates)
+    while pending:
+        node = pending.pop()
+        if node is not None and node.graph is not None and is_dead(node):
+            node.graph.remove(node)
+            pending += [value.producer() for value in detach(node)]
+            facts.forget(node)
+
+
+def is_output_stub(node: ir.Node) -> bool:
+    """Whether the node may exist only because a graph output needs a producer of its own."""
+    return op_of(node) in ("Identity", "Constant") and node.outputs[0].is_graph_output()

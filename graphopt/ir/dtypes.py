@@ -1,0 +1,16 @@
+"""Element types and their families."""
+
+import onnx_ir as ir
+
+BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+OCP, FNUZ = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E4M3FNUZ
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+"""Kernels compute these in float32, and round them at a cast, a matrix instruction or a store."""
+FLOATS = frozenset({FLOAT, DOUBLE, *HALVES})
+FLOAT8S = frozenset(x for x in ir.DataType if x.name.startswith(("FLOAT8E4", "FLOAT8E5")))
+INTEGERS = frozenset(x for x in ir.DataType if x.is_integer() and x.bitwidth >= 8)
+KERNEL_TYPES = INTEGERS | FLOATS | {BOOL}
+"""Kernels compute in these. They only move and convert the 8-bit floats."""
+BY_NUMBER = {dtype.value: dtype for dtype in ir.DataType}
+"""Files and attributes give a type by its number."""

@@ -1,0 +1,1 @@
+"""The evaluation of nodes whose inputs are all constants."""

@@ -1,0 +1,1 @@
+"""Lazy weights, the protobuf wire format, and saving."""

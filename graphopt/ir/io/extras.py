@@ -1,0 +1,48 @@
+"""What an ONNX file can hold and `onnx_ir` cannot, kept so that a round trip loses nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.ir.io.weights import WeightFile
+
+ANNOTATION_KEY = "quant_parameter_tensor_names"
+"""Where `onnx_ir` keeps a value's quantization annotation, in its `meta`."""
+
+_EXTRAS_KEY = "graphopt.extras"
+
+
+@dataclass
+class Extras:
+    path: Path | None = None
+    """The file that the model came from."""
+    weight_files: list[WeightFile] = field(default_factory=list)
+    """The external data files that it came with."""
+    training_info: list[onnx.TrainingInfoProto] = field(default_factory=list)
+
+
+def extras_of(model: ir.Model) -> Extras:
+    return model.meta.get(_EXTRAS_KEY) or Extras()
+
+
+def set_extras(model: ir.Model, extras: Extras) -> None:
+    model.meta[_EXTRAS_KEY] = extras
+
+
+def copy_model(model: ir.Model) -> ir.Model:
+    """An independent graph over the same tensors."""
+    copy = model.clone()
+    set_extras(copy, extras_of(model))
+    return copy
+
+
+class VerbatimType(ir.OpaqueType):
+    """A type with a map in it, carried as its TypeProto."""
+
+    def __init__(self, proto: onnx.TypeProto) -> None:
+        super().__init__(domain="ai.onnx.ml", name="map")
+        self.proto = proto

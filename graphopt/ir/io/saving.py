@@ -1,0 +1,213 @@
+"""Writing a model to disk: streamed, so weights never gather in memory, and atomic."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from graphopt import progress
+from graphopt.files import PathLike, output_path, publish, staging_folder
+from graphopt.ir.io.extras import extras_of
+from graphopt.ir.io.serialize import to_proto
+from graphopt.ir.io.weights import (
+    SMALL_BYTES,
+    SparseTensor,
+    Tensor,
+    chunks,
+    let_go_of,
+    weight_bytes,
+)
+from graphopt.ir.io.wire import field_header
+
+TEXT_FORMATS = {
+    ".json": "json",
+    ".onnxjson": "json",
+    ".onnxtext": "onnxtxt",
+    ".onnxtxt": "onnxtxt",
+    ".pbtxt": "textproto",
+    ".prototxt": "textproto",
+    ".textproto": "textproto",
+    ".txtpb": "textproto",
+}
+INLINE_LIMIT = (2 << 30) - (64 << 20)
+"""A protobuf message holds 2 GiB; this leaves room for the graph itself."""
+
+_PAGE_BYTES = 4096
+_GRAPH_FIELD, _INITIALIZER_FIELD, _RAW_DATA_FIELD = 7, 5, 9
+
+
+def save(model: ir.Model, path: PathLike, inline_limit: int | None = None) -> None:
+    with staged(model, path, inline_limit) as files:
+        files.commit()
+
+
+@contextmanager
+def staged(
+    model: ir.Model, path: PathLike, inline_limit: int | None = None
+) -> Iterator[StagedModel]:
+    """Write the model beside `path`, where it can be tried out before `commit` moves it there.
+
+    Weights of more than `inline_limit` bytes in all get a file of their own.
+    """
+    destination = output_path(path)
+    with staging_folder(destination) as folder:
+        yield StagedModel(model, folder, destination, inline_limit)
+
+
+def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
+    """Write the model into a private folder, for a runtime to load."""
+    with progress.listening(lambda *_: None):  # It is a detail of some other stage.
+        limit = 0 if separate_weights else None
+        return StagedModel(model, folder, folder / "model.onnx", limit).path
+
+
+class StagedModel:
+    """A model file, and its weights file if it has one, written but not yet in place."""
+
+    def __init__(
+        self, model: ir.Model, folder: Path, destination: Path, inline_limit: int | None
+    ) -> None:
+        self.path = folder / destination.name
+        self._destination = destination
+        self._extras = extras_of(model)
+        self._total, self._written = weight_bytes(model), 0
+        self._external: list[onnx.TensorProto] = []
+        self._weights_name: str | None = None
+        limit = INLINE_LIMIT if inline_limit is None else min(inline_limit, INLINE_LIMIT)
+        if self._extras.weight_files or self._total > limit:
+            self._write_with_weights_file(model)
+        elif destination.suffix in TEXT_FORMATS:
+            self._write_message(to_proto(model))
+        else:
+            self._write_inline(model)
+
+    def commit(self) -> None:
+        """Move the weights into place under a name that nothing uses, then the model."""
+        if self._weights_name is None:
+            self._publish_model()
+            return
+        usual = self._destination.with_name(f"{self._destination.name}.data")
+        weights = self._destination.with_name(self._weights_name)
+        reclaim = weights != usual and self._is_superseded(usual)
+        publish(self.path.with_name(weights.name), weights, durable=self._destination.exists())
+        self._publish_model()
+        if reclaim:
+            self._move_weights(weights, usual)
+
+    def _publish_model(self) -> None:
+        _freeing(self._destination, lambda: publish(self.path, self._destination))
+
+    def _write_inline(self, model: ir.Model) -> None:
+        """Write the graph's message, and append each large initializer's bytes straight to it."""
+        weights = [v.const_value for v in model.graph.initializers.values() if v.const_value]
+        dense = [tensor for tensor in weights if not isinstance(tensor, SparseTensor)]
+        # The serializer reaches the main graph's initializers first, in order.
+        streamed = [tensor for tensor in dense if _is_large(tensor)][::-1]
+
+        def withhold(_: onnx.TensorProto, tensor: Tensor) -> bool:
+            return bool(streamed) and tensor is streamed[-1] and streamed.pop() is tensor
+
+        proto = to_proto(model, withhold)
+        pieces: list[bytes | Tensor] = []
+        for message, tensor in zip(proto.graph.initializer, dense, strict=True):
+            head = message.SerializeToString()
+            if _is_large(tensor):
+                head += field_header(_RAW_DATA_FIELD, tensor.nbytes)
+                pieces += [
+                    field_header(_INITIALIZER_FIELD, len(head) + tensor.nbytes),
+                    head,
+                    tensor,
+                ]
+            else:
+                pieces += [field_header(_INITIALIZER_FIELD, len(head)), head]
+        proto.graph.ClearField("initializer")
+        pieces.insert(0, proto.graph.SerializeToString())
+        proto.ClearField("graph")
+        length = sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+        with self.path.open("wb") as file:
+            file.write(proto.SerializeToString() + field_header(_GRAPH_FIELD, length))
+            for piece in pieces:
+                if isinstance(piece, bytes):
+                    file.write(piece)
+                else:
+                    self._stream(piece, file)
+
+    def _write_with_weights_file(self, model: ir.Model) -> None:
+        name = self._unused_weights_name()
+        with self.path.with_name(name).open("wb") as file:
+
+            def place(message: onnx.TensorProto, tensor: Tensor) -> bool:
+                if not _is_large(tensor):
+                    return False
+                file.write(bytes(-file.tell() % _PAGE_BYTES))  # Lets a runtime map it.
+                message.data_location = onnx.TensorProto.EXTERNAL
+                entries = {"location": name, "offset": file.tell(), "length": tensor.nbytes}
+                for key, value in entries.items():
+                    message.external_data.add(key=key, value=str(value))
+                self._external.append(message)
+                self._stream(tensor, file)
+                return True
+
+            self._proto = to_proto(model, place)
+        self._weights_name = name if self._external else None
+        self._write_message(self._proto)
+
+    def _write_message(self, proto: onnx.ModelProto) -> None:
+        form = TEXT_FORMATS.get(self._destination.suffix, "protobuf")
+        self.path.write_bytes(onnx.serialization.registry.get(form).serialize_proto(proto))
+
+    def _stream(self, tensor: Tensor, file: BinaryIO) -> None:
+        for chunk in chunks(tensor):
+            self._written += file.write(chunk)
+            progress.report("writing", self._written, self._total)
+
+    def _unused_weights_name(self) -> str:
+        stem = self._destination.name
+        names = itertools.chain([f"{stem}.data"], (f"{stem}.{n}.data" for n in itertools.count(1)))
+        return next(n for n in names if not os.path.lexists(self._destination.with_name(n)))
+
+    def _is_superseded(self, weights: Path) -> bool:
+        """Whether `weights` belongs to the model being replaced, and not to the input too."""
+        if not self._destination.is_file() or weights.is_symlink():
+            return False
+        source = self._extras.path
+        in_place = source is not None and source.resolve() == self._destination.resolve()
+        for file in self._extras.weight_files:
+            if file.path.resolve() == weights.resolve():
+                file.hold()
+                return in_place
+        small = self._destination.stat().st_size < INLINE_LIMIT // 8
+        return small and weights.name.encode() in self._destination.read_bytes()
+
+    def _move_weights(self, weights: Path, usual: Path) -> None:
+        """Give the weights their usual name, by steps that each leave a whole model on disk."""
+        copy = self.path.with_name(usual.name)
+        for message in self._external:
+            message.external_data[0].value = usual.name
+        with suppress(OSError):  # The model is saved already; at worst the numbered name stays.
+            _freeing(usual, usual.unlink)
+            shutil.copyfile(weights, copy)  # onnx refuses a weights file that has a hard link.
+            self._write_message(self._proto)
+            publish(copy, usual, durable=True)
+            publish(self.path, self._destination)
+            weights.unlink()
+
+
+def _freeing(path: Path, change: Callable[[], None]) -> None:
+    try:
+        change()
+    except PermissionError:
+        let_go_of(path)
+        change()
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > SMALL_BYTES

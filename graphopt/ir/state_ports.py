@@ -1,0 +1,38 @@
+"""Finds the inputs and outputs by which a model carries a state from one call to the next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from graphopt.errors import GraphoptError, quote
+from graphopt.ir.analysis.facts import declared_dtype
+
+
+def find_states(model: ir.Model, given: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The present of each past. Unless they are `given`, their names differ in only that word."""
+    inputs = {x.name or "": x for x in model.graph.inputs if not x.is_initializer()}
+    outputs = {x.name or "": x for x in model.graph.outputs}
+    if given is None:
+        presents = {_without("present", name): name for name in outputs if "present" in name}
+        pasts = {name: presents.get(_without("past", name)) for name in inputs if "past" in name}
+        return {a: b for a, b in pasts.items() if b and _agree(inputs[a], outputs[b])}
+    for past, present in given.items():
+        if past not in inputs or present not in outputs:
+            raise GraphoptError(f"there is no input {quote(past)} or no output {quote(present)}")
+        if not _agree(inputs[past], outputs[present]):
+            raise GraphoptError(
+                f"{quote(past)} must be a tensor of known rank, like {quote(present)}"
+            )
+    return dict(given)
+
+
+def _without(word: str, name: str) -> str:
+    return re.sub(rf"{word}(_key_values?)?", "", name, count=1)
+
+
+def _agree(past: ir.Value, present: ir.Value) -> bool:
+    dtype = declared_dtype(past)
+    return dtype is not None and past.shape is not None and declared_dtype(present) in (dtype, None)

@@ -1,0 +1,1 @@
+"""Symbolic sizes: integer polynomials over symbols, and the functions of them that shapes need."""

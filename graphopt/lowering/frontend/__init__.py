@@ -1,0 +1,1 @@
+"""Takes a graph into the loop IR, and sets aside the nodes that have no kernel."""

@@ -1,0 +1,255 @@
+"""What an operator's lowering works with: its operands, and ways to define new tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.dtypes import FLOAT, HALVES, INT64
+from graphopt.ir.io import weights
+from graphopt.ir.nodes import attr, describe, use_count
+from graphopt.ir.symbolic.dims import Shape, minimum, plainly
+from graphopt.ir.symbolic.polynomial import Atom, Dim, Expr, product, symbols_of
+from graphopt.lowering.loop_ir.expressions import (
+    Const,
+    Load,
+    Loop,
+    Scalar,
+    Window,
+    all_hold,
+    apply,
+    position,
+    rewrite,
+)
+from graphopt.lowering.loop_ir.indexing import (
+    Index,
+    Var,
+    extents,
+    flatten,
+    indices,
+    unflatten,
+    variables,
+)
+from graphopt.lowering.loop_ir.tensors import Codes, Group, Part, Scatter, Store, Tensor
+from graphopt.lowering.templates.bounds_check import Check
+from graphopt.plan.steps import Buffer, Guard
+
+T = TypeVar("T")
+Element = Callable[[Index], Scalar]
+Lowering = Callable[..., "Tensor | Sequence[Tensor]"]
+_Function = TypeVar("_Function", bound=Lowering)
+LOWERINGS: dict[str, Lowering] = {}
+
+
+class NoLowering(Exception):
+    """This node cannot become a kernel; the message says why."""
+
+
+def lowers(*ops: str) -> Callable[[_Function], _Function]:
+    """Register `function(context, *operands)`, which says what each output element is."""
+
+    def register(function: _Function) -> _Function:
+        LOWERINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+class Context:
+    """Collects the tensors and guards of one node."""
+
+    def __init__(
+        self, facts: Facts, node: ir.Node, earlier: Mapping[int, Tensor], bound: Set[Atom]
+    ) -> None:
+        """`bound` has the symbols whose values the host knows."""
+        self.facts, self.node, self._earlier, self._bound = facts, node, earlier, bound
+        self.tensors: list[Tensor] = []
+        self.weights: dict[int, Buffer] = {}
+        self.guards: list[Guard] = []
+        self.checks: list[Part] = []
+
+    @property
+    def shape(self) -> Shape:
+        """Of the node's first output."""
+        return self.computable(known(self.facts.shape(self.node.outputs[0]), "the output's rank"))
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return known(self.facts.dtype(self.node.outputs[0]), "the output's type")
+
+    def computable(self, shape: Shape) -> Shape:
+        if not symbols_of(*shape) <= self._bound:
+            raise NoLowering("the result's shape depends on data")
+        return shape
+
+    def needs_output(self, number: int) -> bool:
+        return any(map(use_count, self.node.outputs[number : number + 1]))
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return attr(self.node, name, default)
+
+    def define(
+        self, axes: Sequence[Var], body: Scalar, scatter: Scatter | None = None, **more: Any
+    ) -> Tensor:
+        """`more` are further fields of the Tensor."""
+        return self._add(body.dtype, extents(axes), tuple(axes), body, scatter, **more)
+
+    def weight(self, data: weights.Tensor) -> Tensor:
+        """A constant that the graph does not have in this form."""
+        tensor = self._add(data.dtype, weights.dims_of(data))
+        name = f"a weight of {tensor.origin}"
+        self.weights[tensor.id] = Buffer("weight", data.dtype, tensor.shape, name, data)
+        return tensor
+
+    def _add(self, dtype: ir.DataType, shape: Shape, *fields: Any, **more: Any) -> Tensor:
+        number = len(self._earlier) + len(self.tensors)
+        self.tensors.append(Tensor(number, dtype, shape, describe(self.node), *fields, **more))
+        return self.tensors[-1]
+
+    def result(self, dtype: ir.DataType, shape: Shape, overwrites: Tensor | None = None) -> Tensor:
+        """Makes a tensor for a `kernel` to store, perhaps in the memory of one of its operands."""
+        return self._add(dtype, shape, overwrites=overwrites and overwrites.id)
+
+    def kernel(self, part: Part, stores: Sequence[Store]) -> list[Tensor]:
+        """Returns the results of a kernel with loops of its own. They must be made last."""
+        group = Group(part.axes, (), tuple(stores), parts=(part,))
+        self.tensors[-1] = replace(self.tensors[-1], group=group)
+        return [self.tensor(number) for number in part.results]
+
+    def tensor(self, number: int) -> Tensor:
+        own = number - len(self._earlier)
+        return self.tensors[own] if own >= 0 else self._earlier[number]
+
+    def check(
+        self,
+        noun: str,
+        count: Dim,
+        value: Callable[[Dim], Scalar],
+        is_bad: Callable[[Dim], Scalar],
+        limit: Dim,
+    ) -> None:
+        """Each run looks through `count` values, and reports the bad ones with their `limit`."""
+        at = Var("at", count)
+        operands = {"bad": is_bad(at.index), "value": value(at.index), "limit": position(limit)}
+        if count != 0:
+            self.checks.append(Check((at,), operands, label=f"{describe(self.node)}: {noun}"))
+
+    def codes_of(self, element: Scalar | None) -> Codes | None:
+        """If `element` is that of a dequantized tensor, or of a view of one."""
+        while isinstance(element, Load) and not element.where:
+            tensor = self.tensor(element.tensor)
+            place = dict(zip(tensor.axes, element.index))
+            if tensor.codes is not None:
+                return Codes(tensor.codes.dtype, *(rewrite(x, place) for x in tensor.codes[1:]))
+            is_view = isinstance(tensor.body, Load) and tensor.scatter is None
+            element = rewrite(tensor.body, place) if tensor.body and is_view else None
+        return None
+
+    def pointwise(self, element: Element, shape: Shape | None = None, **more: Any) -> Tensor:
+        axes = variables("i", self.shape if shape is None else shape)
+        return self.define(axes, element(indices(axes)), **more)
+
+    def reduce(self, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
+        """Combine `element` over `axes` of `shape`. They are kept, with size 1.
+
+        A sum or a product of halves is float32, so that it keeps its range if it is stored.
+        """
+        kept = variables("i", [1 if axis in axes else size for axis, size in enumerate(shape)])
+        over = {axis: Var(f"r{axis}", shape[axis]) for axis in sorted(axes) if shape[axis] != 1}
+        body = element(indices([over.get(axis, var) for axis, var in enumerate(kept)]))
+        if body.dtype in HALVES and kind in ("sum", "prod", "deviation"):
+            body = apply("cast", FLOAT, body)
+        if over:
+            return self.define(kept, Loop(body.dtype, kind, tuple(over.values()), (body,)))
+        return self.define(
+            kept, apply("sub", body.dtype, body, body) if kind == "deviation" else body
+        )
+
+    def scalar(self, x: Tensor) -> Scalar:
+        """The one element of `x`."""
+        return self.reshape(x, ()).load(())
+
+    def exactly(self, x: Tensor, shape: Shape) -> Tensor:
+        if len(x.shape) != len(shape):
+            raise NoLowering(f"an operand has rank {len(x.shape)}, not {len(shape)}")
+        for size, wanted in zip(x.shape, shape):
+            self.require_equal(size, wanted, "an operand's size and the one that it needs")
+        return x
+
+    def reshape(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+        target = self.shape if shape is None else shape
+        if target == x.shape:
+            return x
+        self.require_equal(product(x.shape), product(target), "the element counts of the shapes")
+        # Axes that both shapes begin or end with need no arithmetic.
+        head = _common_prefix(x.shape, target)
+        tail = _common_prefix(x.shape[head:][::-1], target[head:][::-1])
+        old, new = slice(head, len(x.shape) - tail), slice(head, len(target) - tail)
+
+        def element(index: Index) -> Scalar:
+            middle = unflatten(flatten(index[new], target[new]), x.shape[old])
+            return x.load((*index[:head], *middle, *index[new.stop :]))
+
+        return self.pointwise(element, target)
+
+    def broadcast(self, x: Tensor, shape: Shape | None = None) -> Element:
+        """Reads `x` at an index of the larger `shape`."""
+        stretch = self.stretch(x.shape, self.shape if shape is None else shape)
+        return lambda index: x.load(stretch(index))
+
+    def stretch(self, source: Shape, shape: Shape) -> Callable[[Index], Index]:
+        """Maps an index of `shape` to the index of `source` that broadcasts to it."""
+        skipped = len(shape) - len(source)
+        if skipped < 0:
+            raise NoLowering("an operand has a higher rank than the result")
+        pairs = list(zip(source, shape[skipped:]))
+        for size, full in pairs:
+            self.require((size - full) * (size - 1), f"size {size} must be 1 or {full}")
+        return lambda index: tuple(
+            at if size == full else 0 if size == 1 else minimum(at, size - 1)
+            for at, (size, full) in zip(index[skipped:], pairs)
+        )
+
+    def require_equal(self, a: Dim, b: Dim, what: str) -> None:
+        self.require(a - b, f"{what}, {a} and {b}, must be equal")
+
+    def require(self, zero: Dim, message: str) -> None:
+        """A launch is refused unless `zero` is 0, so no index can leave its tensor."""
+        if isinstance(zero, int) and zero:
+            raise NoLowering(plainly(message))
+        if zero != 0:
+            self.guards.append(Guard(zero, f"{describe(self.node)}: {plainly(message)}"))
+
+
+def window(kind: str, shape: Shape, term: Element) -> Scalar:
+    """Combine `term` over every index of `shape`, in a loop that each lane runs by itself."""
+    tap = Var("tap", product(shape))
+    body = term(unflatten(tap.index, shape))
+    return body if tap.extent == 1 else Window(body.dtype, kind, tap, body)
+
+
+def search(count: Dim, is_reached: Callable[[Dim], Scalar]) -> Scalar:
+    """The first index below `count` from which on `is_reached` is true, or else `count`."""
+    tap = Var("probe", count)
+    return Window(INT64, "search", tap, is_reached(Expr.of(tap)))
+
+
+def padded(x: Tensor, index: Sequence[Dim], fill: Scalar | float, *also: Dim) -> Scalar:
+    """`x` at `index`, or `fill` where that lies outside it or one of `also` is negative."""
+    inside = [*index, *(size - 1 - at for at, size in zip(index, x.shape)), *also]
+    outside = fill if isinstance(fill, Scalar) else Const(x.dtype, fill)
+    return apply("select", x.dtype, all_hold(inside), x.load(index, inside), outside)
+
+
+def known(value: T | None, what: str) -> T:
+    if value is None:
+        raise NoLowering(f"{what} is not known before the run")
+    return value
+
+
+def _common_prefix(a: Shape, b: Shape) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))

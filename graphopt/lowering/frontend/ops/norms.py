@@ -1,0 +1,126 @@
+"""Normalisation. Statistics are taken in float32, or float64 if the input or stash_type is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.composites.group_norm import scales_per_group
+from graphopt.ir.analysis.forms import normalize_axis
+from graphopt.ir.dtypes import DOUBLE, FLOAT
+from graphopt.ir.symbolic.dims import floordiv
+from graphopt.lowering.frontend.context import Context, Element, NoLowering, lowers
+from graphopt.lowering.frontend.ops.reductions import over
+from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir import special
+from graphopt.lowering.loop_ir.expressions import Scalar
+from graphopt.lowering.loop_ir.indexing import Index
+from graphopt.lowering.loop_ir.tensors import Tensor
+
+
+class _Statistics(NamedTuple):
+    normal: Element
+    mean: Element
+    inverse_deviation: Element
+
+
+def _precision(cx: Context, x: Tensor) -> ir.DataType:
+    return DOUBLE if DOUBLE in (x.dtype, cx.attr("stash_type")) else FLOAT
+
+
+def _statistics(cx: Context, x: Tensor, axes: Sequence[int], *, center: bool = True) -> _Statistics:
+    def wide(index: Index) -> Scalar:
+        return s.cast(x.load(index), _precision(cx, x))
+
+    mean = over(cx, "mean", wide, x.shape, axes)
+    if center:
+        variance = over(cx, "variance", wide, x.shape, axes)
+    else:
+        variance = over(cx, "mean", lambda index: s.square(wide(index)), x.shape, axes)
+
+    def inverse(index: Index) -> Scalar:
+        return s.div(1, s.sqrt(s.add(variance(index), cx.attr("epsilon", 1e-5))))
+
+    def normal(index: Index) -> Scalar:
+        return s.mul(s.sub(wide(index), mean(index)) if center else wide(index), inverse(index))
+
+    return _Statistics(normal, mean, inverse)
+
+
+def _affine(cx: Context, normal: Element, scale: Element, bias: Element | None) -> Tensor:
+    def element(index: Index) -> Scalar:
+        value = s.mul(s.cast(normal(index), cx.dtype), s.cast(scale(index), cx.dtype))
+        return value if bias is None else s.add(value, s.cast(bias(index), cx.dtype))
+
+    return cx.pointwise(element)
+
+
+def _by_channel(cx: Context, vector: Tensor, channels_each: int = 1) -> Element:
+    if len(vector.shape) != 1 or len(cx.shape) < 2:
+        raise NoLowering("a parameter is not a vector over the channels")
+    cx.require_equal(vector.shape[0] * channels_each, cx.shape[1], "the channel counts")
+    return lambda index: vector.load([floordiv(index[1], channels_each)])
+
+
+@lowers("LayerNormalization", "RMSNormalization")
+def layer_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    axes = range(normalize_axis(cx.attr("axis", -1), len(x.shape)), len(x.shape))
+    normal, *others = _statistics(cx, x, axes, center=cx.node.op_type == "LayerNormalization")
+    kept, stash = x.shape[: axes.start] + (1,) * len(axes), cx.attr("stash_type", FLOAT)
+
+    def stashed(statistic: Element) -> Tensor:
+        return cx.pointwise(lambda index: s.cast(statistic(index), ir.DataType(stash)), kept)
+
+    result = _affine(cx, normal, cx.broadcast(scale), cx.broadcast(bias) if bias else None)
+    return [result, *map(stashed, others[: len(cx.node.outputs) - 1])]
+
+
+@lowers("InstanceNormalization")
+def instance_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    normal = _statistics(cx, x, range(2, len(x.shape))).normal
+    return _affine(cx, normal, _by_channel(cx, scale), _by_channel(cx, bias))
+
+
+@lowers("GroupNormalization")
+def group_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    batch, channels, *spatial = x.shape
+    groups = cx.attr("num_groups")
+    if not isinstance(channels, int) or not channels:
+        raise NoLowering("the number of channels is dynamic")
+    each = channels // groups
+    grouped = cx.reshape(x, (batch, groups, each, *spatial))
+    normal = cx.pointwise(
+        _statistics(cx, grouped, range(2, len(x.shape) + 1)).normal, grouped.shape
+    )
+    shared = each if scales_per_group(cx.facts, cx.node) else 1
+    parameters = (_by_channel(cx, vector, shared) for vector in (scale, bias))
+    return _affine(cx, cx.reshape(normal, x.shape).load, *parameters)
+
+
+@lowers("BatchNormalization")
+def batch_norm(cx: Context, x: Tensor, *parameters: Tensor) -> Tensor:
+    if cx.attr("training_mode", 0) or len(cx.node.outputs) > 1:
+        raise NoLowering("it is in training mode")
+    scale, bias, mean, variance = (_by_channel(cx, vector) for vector in parameters)
+
+    def normal(index: Index) -> Scalar:
+        value, center, spread = (
+            s.cast(read(index), _precision(cx, x)) for read in (x.load, mean, variance)
+        )
+        return s.div(s.sub(value, center), s.sqrt(s.add(spread, cx.attr("epsilon", 1e-5))))
+
+    return _affine(cx, normal, scale, bias)
+
+
+@lowers("LpNormalization")
+def lp_norm(cx: Context, x: Tensor) -> Tensor:
+    p, axis = cx.attr("p", 2), normalize_axis(cx.attr("axis", -1), len(x.shape))
+    total = over(cx, "sum", lambda i: special.raised(s.abs_(x.load(i)), p), x.shape, [axis])
+
+    def element(index: Index) -> Scalar:
+        norm = special.raised(total(index), 1 / p)
+        return s.select(s.eq(norm, 0), 0, s.div(x.load(index), norm))
+
+    return cx.pointwise(element)

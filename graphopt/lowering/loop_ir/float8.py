@@ -1,0 +1,102 @@
+"""8-bit floats, which kernels hold as their bits. Only a matrix instruction sees them as numbers.
+
+Triton's own conversions differ between GPUs, and its interpreter's are wrong for some values.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.ir.dtypes import FLOAT, FLOAT8S, FNUZ, INT32, OCP
+from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir.expressions import Loop, Scalar
+from graphopt.rocm.gpus import Gpu
+
+_BYTE = ir.DataType.UINT8
+_SIGN, _MAGNITUDE = 0x80, 0x7F
+_FLOAT_FRACTION, _FLOAT_BIAS = 23, 127
+
+
+class _Format(NamedTuple):
+    fraction: int
+    bias: int
+    largest: int
+    """The bits of the largest finite value. If that is all of them, -0's bits mean NaN."""
+    infinity: int | None = None
+
+
+_FORMATS = {
+    OCP: _Format(3, 7, 0x7E),
+    FNUZ: _Format(3, 8, _MAGNITUDE),
+    ir.DataType.FLOAT8E5M2: _Format(2, 15, 0x7B, 0x7C),
+    ir.DataType.FLOAT8E5M2FNUZ: _Format(2, 16, _MAGNITUDE),
+}
+
+
+def decoded(x: Scalar) -> Scalar:
+    """As float32, exactly."""
+    if x.dtype not in FLOAT8S:
+        return s.cast(x, FLOAT)
+    form, bits = _FORMATS[x.dtype], s.cast(s.bitcast(x, _BYTE), INT32)
+    magnitude = s.and_(bits, _MAGNITUDE)
+    moved = s.or_(s.shl(magnitude, _FLOAT_FRACTION - form.fraction), s.shl(s.and_(bits, _SIGN), 24))
+    value = s.mul(s.bitcast(moved, FLOAT), 2.0 ** (_FLOAT_BIAS - form.bias))
+    if form.largest == _MAGNITUDE:
+        return s.select(s.eq(bits, _SIGN), math.nan, value)
+    if form.infinity:
+        value = s.select(s.eq(magnitude, form.infinity), s.mul(value, math.inf), value)
+    return s.select(s.lt(form.infinity or form.largest, magnitude), math.nan, value)
+
+
+def encoded(x: Scalar, dtype: ir.DataType, *, saturate: bool, opset: int) -> Scalar:
+    """The float32 `x`, rounded to even as ONNX's Cast does."""
+    form, size = _FORMATS[dtype], s.abs_(x)
+    dropped, bits = _FLOAT_FRACTION - form.fraction, s.bitcast(size, INT32)
+    rounded = s.add(s.add(bits, (1 << dropped - 1) - 1), s.and_(s.shr(bits, dropped), 1))
+    normal = s.sub(s.shr(rounded, dropped), _FLOAT_BIAS - form.bias << form.fraction)
+    # Beside this number, a float32's last place is the step between subnormals.
+    subnormal = s.bitcast(s.add(size, 2.0 ** (dropped + 1 - form.bias)), INT32)
+    code = s.select(s.lt(size, 2.0 ** (1 - form.bias)), s.and_(subnormal, 0xFF), normal)
+    sign, overflows = s.and_(s.shr(s.bitcast(x, INT32), 24), _SIGN), s.lt(form.largest, code)
+    if form.largest != _MAGNITUDE:
+        code = s.select(overflows, form.largest + (not saturate), code)
+        code = s.or_(s.select(s.is_nan(x), _MAGNITUDE, code), sign)
+    else:
+        lost = s.is_nan(x) if saturate else s.or_(s.is_nan(x), overflows)
+        lost = s.or_(lost, s.eq(size, math.inf)) if opset < 24 else lost
+        signed = s.select(s.eq(code, 0), 0, s.or_(s.minimum(code, form.largest), sign))
+        code = s.select(lost, _SIGN, signed)
+    return s.bitcast(s.cast(code, _BYTE), dtype)
+
+
+def native_product(dot: Loop, gpu: Gpu) -> Scalar:
+    """`dot`, on operands that the GPU's matrix instructions take."""
+    operands, scales = dot.args[:2], dot.args[2:]
+    if gpu.float8 is None or not {x.dtype for x in operands} <= {OCP, FNUZ}:
+        widened = (s.cast(decoded(x), ir.DataType.BFLOAT16) for x in operands)  # It holds them all.
+        return replace(dot, args=(*widened, *scales))
+    native, convert = (FNUZ, _halved_fnuz) if gpu.float8 == "fnuz" else (OCP, _rounded_ocp)
+    converted = (
+        x if x.dtype == native else s.bitcast(convert(s.bitcast(x, _BYTE)), native)
+        for x in operands
+    )
+    halved = sum(x.dtype != native for x in operands) if native == FNUZ else 0
+    return s.scaled(replace(dot, args=(*converted, *scales)), 2**halved)
+
+
+def _halved_fnuz(bits: Scalar) -> Scalar:
+    """The same bits mean exactly half as much, but for -0 and NaN."""
+    magnitude = s.and_(bits, _MAGNITUDE)
+    return s.select(s.eq(magnitude, _MAGNITUDE), _SIGN, s.select(s.eq(magnitude, 0), 0, bits))
+
+
+def _rounded_ocp(bits: Scalar) -> Scalar:
+    """The same bits would make ±240 a NaN. So the value is kept, and loses a bit below 1/64."""
+    magnitude = s.and_(bits, _MAGNITUDE)
+    small = s.shr(s.add(magnitude, s.and_(s.shr(magnitude, 1), 1)), 1)
+    kept = s.or_(s.select(s.lt(magnitude, 16), small, s.sub(magnitude, 8)), s.and_(bits, _SIGN))
+    return s.select(s.eq(bits, _SIGN), _MAGNITUDE, kept)

@@ -1,0 +1,39 @@
+"""The lowering's stages, in order: from a graph in the loop IR to a planner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from graphopt.lowering.frontend.fallbacks import fallback_step
+from graphopt.lowering.frontend.graph import LoweredGraph
+from graphopt.lowering.frontend.sharing import share_memory
+from graphopt.lowering.fusion.batching import batch_groups, hoist_checks
+from graphopt.lowering.fusion.horizontal import merge_groups
+from graphopt.lowering.fusion.vertical import grow_groups
+from graphopt.lowering.schedule.layout import choose_layouts
+from graphopt.lowering.schedule.planner import Planner
+from graphopt.lowering.templates import template_for
+
+
+def lower(model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> Planner:
+    """The mapping `states` gives the present of each past."""
+    shared = share_memory(graph, states)
+    stored, rounds = graph.visible, graph.round_of
+    groups = grow_groups(sorted(graph.tensors.values(), key=lambda x: rounds[x.id]), stored)
+    groups = batch_groups(groups, rounds)
+    groups = merge_groups(groups, stored, rounds)
+    groups = hoist_checks(groups)
+    weights = {number for number, buffer in graph.given.items() if buffer.storage == "weight"}
+    tensors = choose_layouts(
+        groups, graph.tensors, weights, stored | (graph.given.keys() - weights)
+    )
+    nests = [template_for(group).nest(group, tensors) for group in groups]
+    fallbacks = {
+        round_: fallback_step(model, graph.facts, partition)
+        for round_, partition in graph.partitions.items()
+        if partition.outputs
+    }
+    bodies = {node: [lower(model, body, {}) for body in node.bodies] for node in graph.host_nodes}
+    return Planner(graph, tensors, nests, shared, fallbacks, bodies)

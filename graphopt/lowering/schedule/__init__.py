@@ -1,0 +1,1 @@
+"""Turns fused groups into a launch plan: layouts, kernels for each size, and the arena."""

@@ -1,0 +1,82 @@
+"""A depthwise convolution along tokens, which reads and writes its state in place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphopt.ir.symbolic.dims import ceildiv, floordiv, maximum
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.lowering.emit.writer import Writer
+from graphopt.lowering.loop_ir.expressions import Position, is_invariant
+from graphopt.lowering.loop_ir.indexing import Var, extents
+from graphopt.lowering.loop_ir.tensors import Group, Part
+from graphopt.lowering.templates.common.problem import Problem, Size, moved_bytes
+from graphopt.lowering.templates.common.ruled import Ranges, Ruled
+from graphopt.lowering.templates.common.states import only_if, store_state, stores_by_result
+from graphopt.lowering.templates.common.template import Tensors
+from graphopt.lowering.templates.common.tiling import VECTOR_BYTES, covering
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+
+
+class CausalSequences(Part):
+    """Its axes are the sequence, the token, the place in the state and the channel.
+
+    Its operands are a sequence's `length`, and whether it `keeps` its state. Its results are the
+    output and the present state.
+    """
+
+
+@dataclass(frozen=True)
+class CausalConvProblem(Problem):
+    sequences: Size
+    tokens: Size
+    history: Size
+    channels: Size
+
+    @property
+    def measure(self) -> Size:
+        return self.tokens
+
+
+class CausalConv(Ruled[CausalConvProblem]):
+    name = "causal_conv"
+    lean_range = -1
+
+    def matches(self, group: Group) -> bool:
+        return group.has_parts(CausalSequences)
+
+    def problem(self, nest: Group, tensors: Tensors) -> CausalConvProblem:
+        return CausalConvProblem(*extents(nest.parts[0].axes), **moved_bytes(nest, tensors))
+
+    def ranges(self, problem: CausalConvProblem, gpu: Gpu) -> Ranges:
+        """A tile of several tokens must reach past the state, which one program alone may read."""
+        history, channels = problem.history, problem.channels
+        each = VECTOR_BYTES // problem.element_bytes
+        one_token = [Tiles(1, covering(channels, gpu.wave_size * n), waves=1) for n in (each, 1)]
+        shapes = [(max(rows, covering(history)), n) for rows, n in ((32, 64), (16, 32), (8, 16))]
+        return [(1, one_token), (None, [Tiles(rows, covering(channels, n)) for rows, n in shapes])]
+
+    def emit(self, w: Writer, nest: Group, problem: CausalConvProblem, tiles: Tiles) -> Dim:
+        """A sequence's tiles are dealt out among its programs. Only the first touches the state."""
+        (part,) = nest.parts
+        (sequence, token, older, channel), length = part.axes, part.operands["length"]
+        is_packed = isinstance(length, Position) and not is_invariant(length.dim)
+        usual = floordiv(token.extent, maximum(sequence.extent, 1)) if is_packed else token.extent
+        share = Var("share", maximum(ceildiv(usual, tiles.rows), 1))
+        programs = w.share_out((sequence, ()), (share, ()), (channel, (1, tiles.columns)))
+        outputs, states = stores_by_result(nest, part)
+        first, count = w.index(share.index), w.index(share.extent)
+        with w.block(
+            f"for tile in range({first}, tl.cdiv({w.value(length)}, {tiles.rows}), {count})"
+        ):
+            w.bind_ragged(token, (tiles.rows, 1), "tile", w.value(length))
+            for store in outputs:
+                w.store(store, [token, channel])
+        with only_if(w, part.operands["keeps"]), w.block(f"if {first} == 0"):
+            w.bind_tile(older, (covering(older.extent), 1))
+            store_state(w, states, [older, channel])
+        return programs
+
+
+CAUSAL_CONV = CausalConv()

@@ -1,0 +1,155 @@
+"""Templates whose tilings the cost model ranks. Dynamic sizes may get a few, each for a range."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from graphopt.ir.io.weights import Array
+from graphopt.ir.symbolic.polynomial import symbols_of
+from graphopt.lowering.loop_ir.access import typical
+from graphopt.lowering.templates.common.problem import Problem
+from graphopt.lowering.templates.common.roofline import (
+    Footprint,
+    Work,
+    least_seconds,
+    split_seconds,
+    work_seconds,
+)
+from graphopt.lowering.templates.common.template import P, Template
+from graphopt.lowering.templates.common.tiling import Choice
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import Resources
+
+_MOST_RANGES = 3
+_GAIN_FOR_A_KERNEL = 0.05
+"""Another range, which is another kernel to build, must save this share of the time on average."""
+_SAMPLED_SIZES = sorted({round(2 ** (step / 2)) for step in range(50)})
+_SAMPLED_BATCHES = (1, 8)
+_LONGEST_SAMPLE_SECONDS = 3e-4
+
+
+class Modelled(Template[P]):
+    lean_share = 8
+    """A lean tiling gives each lane at most this many elements."""
+
+    @abstractmethod
+    def tilings(self, problem: P, gpu: Gpu) -> Iterable[Tiles]:
+        """Yields those worth considering. Of two that cost the same, the earlier wins."""
+
+    @abstractmethod
+    def footprint(self, problem: P, tiles: Tiles, gpu: Gpu) -> Footprint:
+        """This is an estimate. The compiler has the last word."""
+
+    @abstractmethod
+    def work(self, problem: P, tiles: Tiles) -> Work: ...
+
+    def split_work(self, problem: P) -> tuple[int, int]:
+        """Returns how many sums a split shares out, and how many further launches it takes."""
+        raise NotImplementedError
+
+    def candidates(self, problem: P, gpu: Gpu) -> list[Tiles]:
+        """Returns the tilings that are estimated to fit, or else the leanest one."""
+        found = list(dict.fromkeys(self.tilings(problem, gpu)))
+
+        def load(tiles: Tiles) -> float:
+            # The estimate is rough, and beyond half of CDNA's registers only one wave fits a SIMD.
+            room = min(gpu.registers * 3 // 4, 256) - 32 * (tiles.waves > 4)
+            registers, lds_bytes = self.footprint(problem, tiles, gpu)
+            return max(registers / room, lds_bytes / gpu.lds_bytes)
+
+        return [tiles for tiles in found if load(tiles) <= 1] or [min(found, key=load)]
+
+    def launch_seconds(
+        self, problem: P, tiles: Tiles, gpu: Gpu, compiled: Resources | None = None
+    ) -> float:
+        reported = compiled and Footprint(compiled.vgprs, compiled.lds_bytes)
+        needs = reported or self.footprint(problem, tiles, gpu)
+        return work_seconds(problem, tiles, self.work(problem, tiles), needs, gpu)
+
+    def seconds(self, problem: P, tiles: Tiles, gpu: Gpu) -> float:
+        """Estimates all the launches that the problem takes with these tiles."""
+        first = self.launch_seconds(problem, tiles, gpu)
+        if tiles.split == 1:
+            return first
+        sums, further = self.split_work(problem)
+        return split_seconds(problem, first, sums * tiles.split, further, gpu)
+
+    def choices(self, problem: P, gpu: Gpu, refused: frozenset[Tiles]) -> tuple[Choice, ...]:
+        return _best_ranges(self, problem, gpu, refused)
+
+    def lean_tiles(
+        self, problem: P, gpu: Gpu, refused: frozenset[Tiles], size: int | None = None
+    ) -> Tiles | None:
+        return _best_lean(self, problem, gpu, refused, size)
+
+
+@lru_cache(maxsize=1024)
+def _best_ranges(
+    template: Modelled[P], problem: P, gpu: Gpu, refused: frozenset[Tiles]
+) -> tuple[Choice, ...]:
+    options = [tiles for tiles in template.candidates(problem, gpu) if tiles not in refused]
+    if not options:
+        return ()
+    measures, sizes = zip(*_samples(problem, gpu))
+    costs = np.array([_costs(template, problem, size, options, gpu) for size in sizes])
+
+    def cost(edges: tuple[int, ...]) -> float:
+        ranges = sum(costs[start:end].sum(0).min() for start, end in pairwise(edges))
+        return float(ranges) / len(sizes) + _GAIN_FOR_A_KERNEL * len(edges)
+
+    inner = range(1, len(sizes))
+    cuts = (cut for count in range(_MOST_RANGES) for cut in combinations(inner, count))
+    return tuple(
+        Choice(
+            options[costs[start:end].sum(0).argmin()],
+            math.isqrt(measures[end - 1] * measures[end]) if end < len(sizes) else None,
+            sizes[(start + end) // 2],
+        )
+        for start, end in pairwise(min(((0, *cut, len(sizes)) for cut in cuts), key=cost))
+    )
+
+
+@lru_cache(maxsize=1024)
+def _best_lean(
+    template: Modelled[P], problem: P, gpu: Gpu, refused: frozenset[Tiles], size: int | None
+) -> Tiles | None:
+    options = [x for x in template.candidates(problem, gpu) if x.split == 1 and x not in refused]
+
+    def share(tiles: Tiles) -> float:
+        staged = (tiles.rows + tiles.columns) * tiles.depth if tiles.depth > 1 else 0
+        return (tiles.rows * tiles.columns + 2 * staged) / (tiles.waves * gpu.wave_size)
+
+    lean = [x for x in options if share(x) <= template.lean_share] or sorted(options, key=share)[:1]
+    costs = _costs(template, problem, size or list(_samples(problem, gpu))[-1][1], lean, gpu)
+    return lean[costs.argmin()] if lean else None
+
+
+def _costs(template: Modelled[P], problem: P, size: int, options: list[Tiles], gpu: Gpu) -> Array:
+    """Costs are logarithms, so that a small size's time counts as much as a large one's."""
+    samples = dict.fromkeys(_at(problem, size, batch) for batch in _SAMPLED_BATCHES)
+    return np.log([[template.seconds(x, tiles, gpu) for tiles in options] for x in samples]).mean(0)
+
+
+def _at(problem: P, size: int, batch: int) -> P:
+    """Sizes that are only in the first extent, and not in the measure, are at `batch`."""
+    batches = symbols_of(problem.sizes[0]) - symbols_of(problem.measure)
+    given = frozenset((symbol, batch) for symbol in batches)
+    return problem.at(lambda dim: max(typical(dim, size, given=given), 1))
+
+
+def _samples(problem: Problem, gpu: Gpu) -> Iterator[tuple[int, int]]:
+    """Measures and their sizes, each twice the work of the last, until the GPU is long full."""
+    last = 0
+    for size in _SAMPLED_SIZES:
+        work = max(typical(problem.measure, size), 1)
+        if work >= 2 * last:
+            yield (last := work), size
+            if least_seconds(_at(problem, size, 1), gpu) > _LONGEST_SAMPLE_SECONDS:
+                return

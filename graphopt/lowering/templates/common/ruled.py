@@ -1,0 +1,46 @@
+"""Templates whose shape leaves little choice, so that rules pick their tiles and no model does."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from graphopt.lowering.templates.common.roofline import traffic_seconds
+from graphopt.lowering.templates.common.template import P, Template
+from graphopt.lowering.templates.common.tiling import Choice
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import Resources
+
+Ranges = list[tuple[int | None, list[Tiles]]]
+"""Each range has the largest measure that it is for, or None, and its tilings, the best first."""
+
+
+class Ruled(Template[P]):
+    lean_range = 0
+    """The tilings of this range are right for every size."""
+
+    @abstractmethod
+    def ranges(self, problem: P, gpu: Gpu) -> Ranges: ...
+
+    def choices(self, problem: P, gpu: Gpu, refused: frozenset[Tiles]) -> tuple[Choice, ...]:
+        choices, length = [], problem.measure
+        for limit, options in self.ranges(problem, gpu):
+            if isinstance(length, int) and limit is not None and length > limit:
+                continue
+            if (tiles := next((x for x in options if x not in refused), None)) is None:
+                return ()
+            choices.append(Choice(tiles, None if isinstance(length, int) else limit, 1))
+            if choices[-1].limit is None:
+                break
+        return tuple(choices)
+
+    def lean_tiles(
+        self, problem: P, gpu: Gpu, refused: frozenset[Tiles], size: int | None = None
+    ) -> Tiles | None:
+        _, options = self.ranges(problem, gpu)[self.lean_range]
+        return next((x for x in reversed(options) if x not in refused), None)
+
+    def launch_seconds(
+        self, problem: P, tiles: Tiles, gpu: Gpu, compiled: Resources | None = None
+    ) -> float:
+        return traffic_seconds(problem, gpu)

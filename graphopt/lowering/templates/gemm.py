@@ -1,0 +1,260 @@
+"""Matrix products, which convolutions are too. Operands and epilogue are generated expressions.
+
+The anchor is a "dot" of two operands, over the axes batch, m and n.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+
+from graphopt.ir.dtypes import FLOAT8S, FNUZ, OCP
+from graphopt.ir.symbolic.dims import ceildiv, modulo
+from graphopt.ir.symbolic.polynomial import Dim, Expr, ceil_div
+from graphopt.lowering.emit.arithmetic import multiply_add
+from graphopt.lowering.emit.indices import Tile
+from graphopt.lowering.emit.runs import load_runs_once
+from graphopt.lowering.emit.source import Term, built
+from graphopt.lowering.emit.spelling import full
+from graphopt.lowering.emit.writer import Writer
+from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir.access import axis_moved
+from graphopt.lowering.loop_ir.expressions import (
+    ONES,
+    Apply,
+    Load,
+    Loop,
+    Scalar,
+    all_hold,
+    loads_of,
+    rewrite,
+)
+from graphopt.lowering.loop_ir.float8 import native_product
+from graphopt.lowering.loop_ir.indexing import Var, extents, indices
+from graphopt.lowering.loop_ir.tensors import Group, Store
+from graphopt.lowering.templates.common.matrix import (
+    EXACT,
+    MatrixProblem,
+    multiply_add_words,
+    operand_traits,
+)
+from graphopt.lowering.templates.common.modelled import Modelled
+from graphopt.lowering.templates.common.problem import Size
+from graphopt.lowering.templates.common.roofline import Footprint, Work
+from graphopt.lowering.templates.common.splitting import (
+    Stage,
+    Workspace,
+    kept_type,
+    part_of,
+    steps_of_part,
+)
+from graphopt.lowering.templates.common.template import TableEntry, Tensors
+from graphopt.lowering.templates.common.tiling import (
+    ADDRESSING_REGISTERS,
+    CACHE_LINE,
+    MATRIX_TILE,
+    covering,
+    splits,
+)
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Gemm
+
+_FLOAT8_TYPES = {OCP: "tl.float8e4nv", FNUZ: "tl.float8e4b8"}
+_MOST_PRODUCTS = 2
+_SIDES = (128, 64, 32, 16, 256)
+
+
+@dataclass(frozen=True)
+class GemmProblem(MatrixProblem):
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+    _: KW_ONLY
+    products: int
+    """This many right operands share the left one."""
+    block: int
+    """If scales change along k, each holds for this many terms, and no step may be longer."""
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.products * self.batch * self.m * self.n * self.k
+
+
+class GemmTemplate(Modelled[GemmProblem]):
+    name = "gemm"
+    repacks_weights = True
+    lean_share = 48
+
+    def matches(self, group: Group) -> bool:
+        return group.has_anchor("dot")
+
+    def beside(self, early: Group, late: Group) -> tuple[Store, ...] | None:
+        first, second = ({(x.over, x.args[0]) for x in group.loops} for group in (early, late))
+        return late.stores if first == second and early.outer == late.outer else None
+
+    def objection(self, merged: Group) -> str | None:
+        count = sum(2 if loop.block else 1 for loop in _products(merged))
+        return "its accumulators would not fit the registers" if count > _MOST_PRODUCTS else None
+
+    def wanted_axes(self, group: Group) -> Iterator[tuple[Load, int]]:
+        """Each operand should be contiguous along k, which for a convolution means NHWC."""
+        for dot in group.loops:
+            for operand, var in zip(dot.args, dot.over):
+                for load in loads_of(operand):
+                    if (axis := axis_moved(load.index, var)) is not None:
+                        yield load, axis
+
+    def for_gpu(self, nest: Group, gpu: Gpu) -> Group:
+        """GPUs differ in their kind of 8-bit float."""
+        dots = (x for x in nest.loops if x.args[0].dtype in FLOAT8S)
+        native: dict[Scalar, Scalar] = {x: y for x in dots if (y := native_product(x, gpu)) != x}
+        stores = tuple(store.replacing(native) for store in nest.stores)
+        return replace(nest, stores=stores) if native else nest
+
+    def stem(self, nest: Group) -> str:
+        return "conv" if _convolves(nest) else self.name
+
+    def problem(self, nest: Group, tensors: Tensors) -> GemmProblem:
+        sizes, dots = {var.name: var.extent for var in nest.outer}, _products(nest) or nest.loops
+        traits = operand_traits(nest, tensors, dots, 2)
+        shape = sizes["batch"], sizes["m"], sizes["n"], dots[0].over[0].extent
+        return GemmProblem(*shape, products=len(dots), block=dots[0].block, **traits)
+
+    def table_entry(self, nest: Group, problem: GemmProblem) -> TableEntry | None:
+        """Tables name only a single product whose N and K are known."""
+        types = {tensor.factors for tensor in nest.fused if tensor.factors}
+        is_known = all(isinstance(size, int) and size for size in (problem.n, problem.k))
+        if problem.batch != 1 or len(types) != 1 or not is_known or _convolves(nest):
+            return None
+        form = "blockscale" if problem.block else "paired" if problem.products > 1 else "plain"
+        return TableEntry(Gemm(problem.n, problem.k, *types.pop(), form), problem.m, problem.block)
+
+    def tilings(self, problem: GemmProblem, gpu: Gpu) -> Iterator[Tiles]:
+        shallowest = MATRIX_TILE * (2 if problem.element_bytes == 1 else 1)
+        for m, n, k in itertools.product(_SIDES, _SIDES, (64, 128, 32, 256, 16)):
+            m, n = covering(problem.m, m, MATRIX_TILE), covering(problem.n, n, MATRIX_TILE)
+            k = covering(problem.k, min(k, problem.block or k), shallowest)
+            if k * problem.element_bytes <= 4 * CACHE_LINE and max(m, n) <= 8 * min(m, n):
+                waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
+                # A narrow tile needs more lanes to load its operands than to multiply them.
+                waves = max(waves, min((m + n) * k // (32 * gpu.wave_size), 4))
+                waves = 1 << waves.bit_length() - 1
+                yield from (Tiles(m, n, k, waves, 2, split) for split in splits(problem.k, k)[:5])
+
+    def footprint(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> Footprint:
+        (m, n, k), lanes = tiles[:3], tiles.waves * gpu.wave_size
+        kept = m * n * (problem.products + bool(problem.block))
+        staged = problem.staged_words((m * k, n * k))
+        if problem.has_instruction(gpu):  # A wave holds its whole rows and columns of the operands.
+            staged += k * (kept * tiles.waves) ** 0.5 * problem.element_bytes / 4
+        else:
+            staged += multiply_add_words(kept, k, lanes)
+        lds_bytes = max((m + n * problem.products) * k * problem.element_bytes, m * n * 2)
+        return Footprint(ADDRESSING_REGISTERS + int((kept + staged) / lanes), lds_bytes)
+
+    def work(self, problem: GemmProblem, tiles: Tiles) -> Work:
+        (m, n, k), (left, right) = tiles[:3], problem.loads
+        return Work(
+            programs=problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, n) * tiles.split,
+            trips=ceil_div(ceil_div(problem.k, k), tiles.split),
+            loaded=(m * left + n * right) * k * problem.element_bytes,
+            operations=(m + n) * k * problem.operations // 2 + 3 * m * n * bool(problem.block),
+            waves=min(tiles.waves, m * n // MATRIX_TILE**2),
+            flops=2 * m * n * k * problem.products,
+        )
+
+    def split_work(self, problem: GemmProblem) -> tuple[int, int]:
+        return problem.batch * problem.m * problem.n * problem.products, 1
+
+    def split(self, nest: Group, tiles: Tiles, workspace: Workspace) -> list[Stage]:
+        """The last stage is a pointwise group, not yet a nest."""
+        part, place = part_of(tiles), indices(nest.outer)
+        stores, sums = [], {}
+        for loop in nest.loops:
+            parts = workspace(kept_type(loop), (tiles.split, *extents(nest.outer)))
+            stores.append(Store(parts.id, (part.index, *place), loop))
+            sums[loop] = _pairwise([parts.load((number, *place)) for number in range(tiles.split)])
+        last = tuple(store.replacing(sums) for store in nest.stores)  # type: ignore[arg-type]
+        running = tuple(var for var in nest.outer if var.extent != 1)
+        return [
+            Stage(replace(nest, stores=tuple(stores))),
+            Stage(replace(nest, outer=running, stores=last), finishes=True),
+        ]
+
+    def emit(self, w: Writer, nest: Group, problem: GemmProblem, tiles: Tiles) -> Dim:
+        axes, (rows, columns, depth) = {var.name: var for var in nest.outer}, tiles[:3]
+        m, n, loops = axes["m"], axes["n"], nest.loops
+        shares = (axes["batch"], ()), (part_of(tiles), ()), (m, (rows, 1)), (n, (1, columns))
+        programs = w.share_out(*shares)
+        length = loops[0].over[0].extent
+        step, lanes = (
+            Var("step", ceildiv(length, depth)),
+            (Var("k_left", depth), Var("k_right", depth)),
+        )
+        w.bind_tile(lanes[0], (1, depth))
+        w.bind_tile(lanes[1], (depth, 1))
+
+        def operand(loop: Loop, side: int) -> Term:
+            """With k in terms of the step, a convolution's tap is a scalar where it can be."""
+            k = Expr.of(step) * depth + Expr.of(lanes[side])
+            tail = [] if modulo(length, depth) == 0 else [length - 1 - k]
+            element = rewrite(loop.args[side], {loop.over[side]: k}, where=tail)
+            for load in reversed(loads_of(element)) if isinstance(element, Apply) else ():
+                load_runs_once(w, load, lanes[side], ends=tail)
+            term = w.narrowed(s.select(all_hold(tail), element, 0))
+            if number_type := _FLOAT8_TYPES.get(element.dtype):
+                term = built(f"{term}.to({number_type}, bitcast=True)", term)
+            return w.whole(("left", "right")[side], term, ((rows, depth), (depth, columns))[side])
+
+        def added(loop: Loop, name: str) -> tuple[Tile, str]:
+            """The accumulator's shape, and the statement that adds one step to it."""
+            if loop.args[1] == ONES:
+                return (rows, 1), f"{name} += tl.sum({operand(loop, 0)}.to(tl.int32), 1)[:, None]"
+            if loop.args[0] == ONES:
+                return (
+                    1,
+                    columns,
+                ), f"{name} += tl.sum({operand(loop, 1)}.to(tl.int32), 0)[None, :]"
+            operands = f"{operand(loop, 0)}, {operand(loop, 1)}"
+            option = "out_dtype=tl.int32" if loop.args[0].dtype.is_integer() else EXACT
+            if not loop.block:
+                return (rows, columns), f"{name} = tl.dot({operands}, {name}, {option})"
+            start = dict.fromkeys(loop.over, Expr.of(step) * depth)
+            left, right = (w.value(rewrite(scale, start)) for scale in loop.args[2:])
+            block = f"tl.dot({operands}, {option}).to(tl.float32) * {left}"
+            return (rows, columns), f"{name} = {multiply_add(block, right, name)}"
+
+        first, stop = (w.index(bound) for bound in steps_of_part(step.extent, tiles))
+        with w.loop(step, 0 if tiles.split == 1 else first, stop):
+            totals = {}
+            for loop in loops:
+                assert loop.block % depth == 0
+                tile, statement = added(loop, name := w.fresh("total"))
+                w.line(statement)
+                w.line_before_block(f"{name} = {full(tile, 0, loop.dtype)}")
+                totals[loop] = Term(name, 0, tile)
+        for loop, total in totals.items():
+            w.define(loop, total)
+        for store in nest.stores:
+            w.store(store, [m, n])
+        return programs
+
+
+GEMM = GemmTemplate()
+
+
+def _products(group: Group) -> list[Loop]:
+    """Leaves out the dots that only sum one operand."""
+    return [loop for loop in group.loops if ONES not in loop.args]
+
+
+def _convolves(group: Group) -> bool:
+    return any(tensor.convolves for tensor in group.fused)
+
+
+def _pairwise(terms: list[Scalar]) -> Scalar:
+    half = len(terms) // 2
+    return s.add(_pairwise(terms[:half]), _pairwise(terms[half:])) if half else terms[0]

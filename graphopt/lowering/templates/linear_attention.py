@@ -1,0 +1,202 @@
+"""Linear attention, token by token or in chunks, which reads and writes its state in place."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass
+
+from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.lowering.emit.arithmetic import multiply_add
+from graphopt.lowering.emit.indices import Tile
+from graphopt.lowering.emit.lanes import reduce_resident
+from graphopt.lowering.emit.source import Term
+from graphopt.lowering.emit.writer import Writer
+from graphopt.lowering.loop_ir.access import typical
+from graphopt.lowering.loop_ir.expressions import Local, walk
+from graphopt.lowering.loop_ir.indexing import Var, extents
+from graphopt.lowering.loop_ir.tensors import Group, Part
+from graphopt.lowering.templates.common.matrix import EXACT
+from graphopt.lowering.templates.common.problem import Problem, Size, moved_bytes
+from graphopt.lowering.templates.common.ruled import Ranges, Ruled
+from graphopt.lowering.templates.common.states import only_if, store_state, stores_by_result
+from graphopt.lowering.templates.common.template import Tensors
+from graphopt.lowering.templates.common.tiling import MATRIX_TILE, covering
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+
+_MOST_STEPPED = 3
+"""Up to this many tokens, a chunk would be mostly padding."""
+
+
+class Recurrence(Part):
+    """Its axes are the sequence, the head, the token, the key across and down, and the column.
+
+    Its operands are `query`, `key`, `value`, the first `state`, a sequence's `length`, whether it
+    `keeps` its state, and perhaps a `rate` and a `decay` or `key_decay`. Its results are the
+    output, the present state, and perhaps the state after every token.
+    """
+
+
+@dataclass(frozen=True)
+class RecurrenceProblem(Problem):
+    heads: Size
+    """This counts those of all sequences."""
+    tokens: Size
+    depth: Size
+    width: Size
+    _: KW_ONLY
+    stepwise: bool
+    """If so, it must go token by token."""
+
+    @property
+    def measure(self) -> Size:
+        return self.tokens
+
+
+class LinearAttention(Ruled[RecurrenceProblem]):
+    name = "linear_attention"
+    reads_operands_once = True
+
+    def matches(self, group: Group) -> bool:
+        return group.has_parts(Recurrence)
+
+    def problem(self, nest: Group, tensors: Tensors) -> RecurrenceProblem:
+        (part,) = nest.parts
+        sequences, heads, tokens, depth, _, width = extents(part.axes)
+        stepwise = "key_decay" in part.operands or len(part.results) > 2
+        sizes = sequences * heads, tokens, depth, width
+        return RecurrenceProblem(*sizes, stepwise=stepwise, **moved_bytes(nest, tensors))
+
+    def ranges(self, problem: RecurrenceProblem, gpu: Gpu) -> Ranges:
+        """Programs share a head by its columns, the more finely the fewer heads there are."""
+        heads, width = problem.heads, problem.width
+        widths = (32, 16) if typical(heads, 1) * typical(width) >= 32 * gpu.compute_units else (16,)
+        stepped = [
+            Tiles(1, covering(width, n), waves=waves) for n, waves in ((32, 4), (16, 4), (8, 4))
+        ]
+        if problem.stepwise:
+            return [(None, stepped)]
+        shapes = itertools.product((32, MATRIX_TILE), widths, (4, 8))
+        if not gpu.float32_matrix:  # Operands in three pieces leave no room for more.
+            shapes = itertools.product((MATRIX_TILE,), (MATRIX_TILE,), (8, 16))
+        chunked = [Tiles(chunk, columns, waves=waves) for chunk, columns, waves in shapes]
+        return [(_MOST_STEPPED, stepped), (None, chunked + stepped)]
+
+    def emit(self, w: Writer, nest: Group, problem: RecurrenceProblem, tiles: Tiles) -> Dim:
+        """A program keeps some columns of one head's state in registers, through all the tokens."""
+        (part,) = nest.parts
+        sequence, head, token, key, key_down, column = part.axes
+        chunk, width, depth = tiles.rows, tiles.columns, max(covering(key.extent), MATRIX_TILE)
+        # Token by token, the state is held transposed, so that its sums run along the keys' lanes.
+        columns, keys = ((width, 1), (1, depth)) if chunk == 1 else ((1, width), (depth, 1))
+        state_tile = (width, depth) if chunk == 1 else (depth, width)
+        programs = w.share_out((sequence, ()), (head, ()), (column, columns))
+        w.bind_tile(key, (1, depth))
+        w.bind_tile(key_down, keys)
+        w.on_loop = lambda loop: reduce_resident(w, loop, key, (chunk, depth))
+        w.line(f"state = {_operand(w, part, 'state', state_tile, key_down)}")
+        (outputs, states, *every), length = (
+            stores_by_result(nest, part),
+            w.value(part.operands["length"]),
+        )
+        steps = length if chunk == 1 else f"tl.cdiv({length}, {chunk})"
+        with w.loop(token if chunk == 1 else Var("step", token.extent), 0, steps) as step:
+            if chunk == 1:
+                _one_token(w, part, width, depth)
+            else:
+                w.bind_ragged(token, (chunk, 1), step, length)
+                _one_chunk(w, part, tiles, depth)
+            _give(w, nest, "output", columns if chunk == 1 else (chunk, width))
+            for store in outputs:
+                w.store(store, [token, column])
+            with only_if(w, part.operands["keeps"]) if every and every[0] else nullcontext():
+                _give(w, nest, "state", state_tile)
+                for store in every[0] if every else ():
+                    w.store(store, [key_down, column])
+        with only_if(w, part.operands["keeps"]):
+            _give(w, nest, "state", state_tile)
+            store_state(w, states, [key_down, column])
+        return programs
+
+
+LINEAR_ATTENTION = LinearAttention()
+
+
+def _one_token(w: Writer, part: Part, width: int, depth: int) -> None:
+    key_axis = part.axes[3]
+    query, key = (_operand(w, part, name, (1, depth), key_axis) for name in ("query", "key"))
+    for name in {"decay", "key_decay"} & part.operands.keys():
+        w.line(f"state *= tl.exp({_operand(w, part, name, (1, depth), key_axis)})")
+    w.line(f"update = {_operand(w, part, 'value', (width, 1))}")
+    if "rate" in part.operands:
+        rate = w.value(part.operands["rate"])
+        w.line(f"update = {rate} * (update - tl.sum(state * {key}, 1)[:, None])")
+    w.line(f"state = {multiply_add('update', key, 'state')}")
+    w.line(f"output = tl.sum(state * {query}, 1)[:, None]")
+
+
+def _one_chunk(w: Writer, part: Part, tiles: Tiles, depth: int) -> None:
+    """The chunk's updates solve a triangular system. All else is products with them."""
+    chunk, (token, key_axis) = tiles.rows, part.axes[2:4]
+    # Three bfloat16 pieces hold a float32, for GPUs whose matrix instructions do not take it.
+    # There the products within a chunk are too small to be worth it.
+    exact = EXACT if w.gpu.float32_matrix else 'input_precision="bf16x6"'
+    query, key = (_operand(w, part, x, (chunk, depth), token, key_axis) for x in ("query", "key"))
+    w.line_before_block(f"later = tl.arange(0, {chunk})[:, None]")
+    w.line_before_block(f"earlier = tl.arange(0, {chunk})[None, :]")
+    since = between = until = ""
+    if "decay" in part.operands:
+        # Each span's decay is summed by itself. A difference of running sums would cancel.
+        decay = _operand(w, part, "decay", (chunk, 1), token)
+        w.line(f"spans = tl.where(later > earlier, {decay}, 0.0)")
+        w.line("between = tl.exp(tl.cumsum(spans, 0))")
+        w.line(f"since = tl.exp(tl.cumsum({decay}, 0))")
+        since, between, until = " * since", " * between", " * tl.exp(tl.sum(spans, 0))[:, None]"
+    # Each wave takes a slab of the keys. A whole head's operands would not fit RDNA's registers.
+    slabs = min(tiles.waves, depth // MATRIX_TILE)
+    for name, whole in (("queries", query), ("keys", key)):
+        apart = f"tl.reshape({whole}, [{chunk}, {slabs}, {depth // slabs}])"
+        w.line(f"{name} = tl.permute({apart}, 1, 0, 2)")
+    w.line("keys_down = tl.permute(keys, 0, 2, 1)")
+    w.line(f"slabs = tl.reshape(state, [{slabs}, {depth // slabs}, {tiles.columns}])")
+
+    def along_keys(left: str, right: str) -> str:
+        return f"tl.sum(tl.dot({left}, {right}, {exact}), 0)"
+
+    w.line(f"update = {_operand(w, part, 'value', (chunk, tiles.columns), token)}")
+    if "rate" in part.operands:
+        rate = _operand(w, part, "rate", (chunk, 1), token)
+        w.line(f"update = {rate} * (update - {along_keys('keys', 'slabs')}{since})")
+        w.line(f"overlap = {rate} * {along_keys('keys', 'keys_down')}{between}")
+        _invert(w, chunk)
+        w.line(f"update = tl.dot(inverse, update, {EXACT})")
+    scores = f"tl.where(later >= earlier, {along_keys('queries', 'keys_down')}{between}, 0.0)"
+    w.line(f"output = tl.dot({scores}, update, {along_keys('queries', 'slabs')}{since}, {EXACT})")
+    for_each_slab = [slabs, chunk, tiles.columns]
+    w.line(f"updates = tl.broadcast_to((update{until})[None, :, :], {for_each_slab})")
+    kept = f"slabs * tl.exp(tl.sum({decay}))" if since else "slabs"
+    w.line(f"slabs = tl.dot(keys_down, updates, {kept}, {exact})")
+    w.line(f"state = tl.reshape(slabs, [{depth}, {tiles.columns}])")
+
+
+def _invert(w: Writer, size: int) -> None:
+    """Of 1 + the overlap below its diagonal, by blocks that double. A power series would cancel."""
+
+    def joining(level: int) -> str:
+        return f"tl.where((later > earlier) & ((later ^ earlier) >> {level} == 1), overlap, 0.0)"
+
+    w.line(f"inverse = tl.where(later == earlier, 1.0, -{joining(0)})")
+    for level in range(1, size.bit_length() - 1):
+        w.line(f"inverse -= tl.dot(tl.dot(inverse, {joining(level)}, {EXACT}), inverse, {EXACT})")
+
+
+def _operand(w: Writer, part: Part, name: str, tile: Tile, *summed: Var) -> Term:
+    """Zero where one of `summed` is out of range."""
+    return w.whole(name, w.zeroed(part.operands[name], *summed), tile)
+
+
+def _give(w: Writer, nest: Group, name: str, tile: Tile) -> None:
+    for local in walk(*(store.value for store in nest.stores)):
+        if isinstance(local, Local) and local.name == name:
+            w.define(local, Term(name, w.level, tile))

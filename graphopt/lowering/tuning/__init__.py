@@ -1,1 +1,0 @@
-"""Tile sizes and splits, chosen by a roofline model of each kernel on one GPU."""

@@ -1,0 +1,1 @@
+"""What runs rules and passes: the builder, the driver and the trace."""

@@ -1,0 +1,82 @@
+"""What a rule works with: a factory for nodes, the facts, and the target's composites."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from graphopt.composites.common.composite import Call, Composite, Spelling
+from graphopt.composites.common.targets import Target
+from graphopt.ir.analysis.engine import Analysis
+from graphopt.ir.building.editing import Names
+from graphopt.ir.building.factory import NodeFactory
+from graphopt.ir.io.weights import Array, stored_bytes
+from graphopt.ir.nodes import all_nodes, use_count
+from graphopt.passes.engine.numbering import Numbering
+
+FREE_BYTES = 4096
+"""One rewrite may add this much to the weights."""
+
+
+class Policy(NamedTuple):
+    """These are the options that a rule may consult."""
+
+    target: Target
+    fast_math: bool
+    largest_fold: int | None
+
+
+class Builder(NodeFactory):
+    """`b.Add(x, y)` makes a node. It joins the graph only if the rule returns a replacement."""
+
+    earlier: Numbering
+
+    def __init__(self, model: ir.Model, facts: Analysis, names: Names, policy: Policy) -> None:
+        super().__init__(model, facts, names)
+        self.policy = policy
+        self.quantizes_dynamically = any(
+            node.op_type == "DynamicQuantizeLinear" for node in all_nodes(model)
+        )
+
+    def array(self, value: ir.Value | None) -> Array | None:
+        """Returns a constant's values. This reads a weight, so ask only if the values matter."""
+        return self.facts.array(value)
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        return self.facts.scalar(value)
+
+    def may_alter(self, weight: ir.Value | None) -> bool:
+        """Says whether `weight` is a constant of which a changed copy would not grow the file."""
+        tensor = self.facts.tensor(weight)
+        if weight is None or tensor is None:
+            return False
+        return use_count(weight) == 1 or stored_bytes(tensor) <= FREE_BYTES
+
+    def is_ahead(self, node: ir.Node | None) -> bool:
+        """Says whether `node` is the current node or follows it, and so may be replaced."""
+        return (
+            node is not None
+            and node.graph is self.node.graph
+            and node not in self.earlier.visited
+            and node not in self.facts.invalid
+        )
+
+    def spelling(self, composite: Composite) -> Spelling | None:
+        """Returns the target's operator for `composite`, or None if it has none."""
+        return composite.spelling_for(self.policy.target, self.opset)
+
+    def can_fuse(self, composite: Composite) -> bool:
+        return self.spelling(composite) is not None
+
+    def computes_fused(self, x: ir.Value) -> bool:
+        """Says whether the target's composites take `x`."""
+        return self.dtype(x) in self.policy.target.fused_types and self.rank(x) is not None
+
+    def fuse(self, composite: Composite, call: Call) -> Sequence[ir.Value]:
+        """Makes the target's operator for `call`. If that raises a Refusal, the rule declines."""
+        return composite.spell(self, self.policy.target, call)
+
+    def fused(self, composite: Composite, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.fuse(composite, Call(inputs, attributes))[0]

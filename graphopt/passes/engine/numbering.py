@@ -1,0 +1,94 @@
+"""What has been computed so far in a sweep, so that it need not be computed again."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from graphopt.ir.analysis.engine import Analysis
+from graphopt.ir.building.editing import small_tensor_key
+from graphopt.ir.nodes import is_random, op_of, operand
+from graphopt.ir.op_families import COMMUTATIVE
+from graphopt.ir.symbolic.polynomial import Dim
+
+_Kind = ir.AttributeType
+_PLAIN = frozenset({_Kind.INT, _Kind.INTS, _Kind.STRING, _Kind.STRINGS})
+
+
+class Numbering:
+    """Holds only values that precede the current node, in its graph or one around it."""
+
+    def __init__(self, facts: Analysis, graph: ir.Graph, outer: Numbering | None = None) -> None:
+        self._facts, self._outer = facts, outer
+        self._values: dict[Hashable, ir.Value] = {}
+        self.visited: set[ir.Node] = set()
+        for value in graph.inputs:
+            self._note_sizes(value)
+
+    def add(self, node: ir.Node) -> None:
+        self.visited.add(node)
+        if (key := self._computation(node)) is not None:
+            self._put(key, node.outputs[0])
+        for output in node.outputs:
+            dtype, shape, *_ = self._facts[output]
+            if (elements := self._facts.dims(output)) is not None:
+                self._put((dtype, shape, elements), output)
+        if op_of(node) == "Shape":
+            self._note_sizes(operand(node, 0))
+
+    def twin(self, node: ir.Node) -> ir.Node | None:
+        """An earlier node that computes the same from the same inputs."""
+        key = self._computation(node)
+        found = None if key is None else self._get(key)
+        return found.producer() if found else None
+
+    def holding(
+        self, dtype: ir.DataType | None, shape: tuple[Dim, ...] | None, elements: tuple[Dim, ...]
+    ) -> ir.Value | None:
+        """An earlier small integer tensor with these symbolic elements."""
+        return self._get((dtype, shape, elements))
+
+    def sized(self, size: Dim) -> ir.Value | None:
+        """An input, or a tensor whose shape is already read, that has an axis of this size."""
+        return self._get(size)
+
+    def _note_sizes(self, value: ir.Value) -> None:
+        for size in self._facts.shape(value) or ():
+            if not isinstance(size, int):
+                self._put(size, value)
+
+    def _put(self, key: Hashable, value: ir.Value) -> None:
+        if self._get(key) is None:
+            self._values[key] = value
+
+    def _get(self, key: Hashable) -> ir.Value | None:
+        value = self._values.get(key)
+        if value is not None and value.graph is not None:
+            return value
+        return self._outer._get(key) if self._outer else None
+
+    def _computation(self, node: ir.Node) -> Hashable | None:
+        if not self._facts.is_standard(node) or is_random(node):
+            return None
+        attributes = []
+        for name, attribute in node.attributes.data.items():
+            if (key := _attribute_key(attribute)) is None:
+                return None
+            attributes.append((name, key))
+        op = node.op_type
+        inputs = frozenset(node.inputs) if op in COMMUTATIVE else node.inputs
+        produced = tuple(bool(output.name) for output in node.outputs)
+        return op, node.domain, inputs, frozenset(attributes), produced
+
+
+def _attribute_key(attribute: ir.Attr) -> Hashable | None:
+    kind, value = attribute.type, attribute.value
+    if kind in _PLAIN:
+        return value
+    if kind is _Kind.FLOAT:  # By bits, since 0.0 == -0.0.
+        return struct.pack("f", value)
+    if kind is _Kind.FLOATS:
+        return struct.pack(f"{len(value)}f", *value)
+    return small_tensor_key(value) if kind is _Kind.TENSOR else None

@@ -1,0 +1,1 @@
+"""What rules match with: arithmetic, attention heads, masks and axes."""

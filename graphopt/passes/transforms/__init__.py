@@ -1,0 +1,1 @@
+"""The passes that work on a whole model."""

@@ -1,0 +1,218 @@
+"""The launch plan: plain data that the interpreter, a GPU and a bundle all execute alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from graphopt.ir.io import weights
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.ir.symbolic.polynomial import Dim, product
+from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.limits import widest_grid
+from graphopt.rocm.tables import Gemm, Row
+from graphopt.rocm.toolchain import Kernel
+
+ALIGNMENT = 16
+SMALL_LIMIT = (1 << 31) - (1 << 20)
+"""Below this, bytes and elements are counted in 32 bits, with room for a tile's overhang."""
+
+Storage = Literal["input", "weight", "arena", "own", "host", "tally"]
+"""An "own" buffer is allocated in each run, and a "host" one is the result of a step on the host.
+A "tally" is zero whenever a run begins."""
+
+
+class Guard(NamedTuple):
+    """A feed is valid only if `zero` comes to 0."""
+
+    zero: Dim
+    message: str
+
+
+@dataclass
+class Buffer:
+    """A contiguous tensor in memory. Only a host step's may lack a known type or shape."""
+
+    storage: Storage
+    dtype: ir.DataType | None
+    shape: Shape | None
+    name: str = ""
+    data: weights.Tensor | None = None
+    """A weight, or an input's default."""
+    offset: Dim = 0
+    """In the arena, in bytes."""
+    layout: tuple[int, ...] | None = None
+    """The Transpose that takes the tensor, as the graph has it, to `shape`."""
+    shares: int | None = None
+    """An input, its past, in whose memory a state's present may be written."""
+    appends: bool = False
+    """Whether kernels write only what follows that past, which must be there first."""
+
+    @property
+    def size(self) -> Dim:
+        assert self.dtype is not None and self.shape is not None
+        return product(self.shape) * (self.dtype.bitwidth // 8)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    programs: Dim
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    sizes: tuple[Dim, ...]
+    """These follow the buffers among the kernel's arguments."""
+    tiles: Tiles
+    workload: object = None
+    """The lowering leaves this for its cost model. No run needs it, and a bundle drops it."""
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (*self.reads, *self.writes)
+
+    def has_flat_grid(self, size: Callable[[Dim], float]) -> bool:
+        """Whether all its programs lie along one axis."""
+        return size(self.programs) <= widest_grid(self.kernel.num_warps)
+
+
+class Schedule(NamedTuple):
+    """These launches serve each measure up to `limit`. A step's last schedule has no limit."""
+
+    limit: int | None
+    launches: tuple[Launch, ...]
+    row: Row | None = None
+    """The tuned table's, if it chose the tiles."""
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """One fused group of nodes."""
+
+    general: Launch
+    """Right for any alignment and any size."""
+    schedules: tuple[Schedule, ...]
+    """These need every buffer aligned to ALIGNMENT, `small` below SMALL_LIMIT, and a flat grid."""
+    measure: Dim
+    small: tuple[Dim, ...]
+    gemm: Gemm | None = None
+    """The product, if tuned tables can name it. The measure is then its M."""
+    checks: tuple[str, ...] = ()
+    """What each part of a bounds check looks at. It writes its findings, and then its tally."""
+    origins: tuple[str, ...] = ()
+    """The nodes that it fuses. A bundle keeps neither these nor the notes."""
+    notes: tuple[str, ...] = ()
+    """Each fusion that was refused, and why."""
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Of every variant."""
+        return [*(x for schedule in self.schedules for x in schedule.launches), self.general]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.general.reads
+
+    @cached_property
+    def writes(self) -> tuple[int, ...]:
+        """With the workspaces of split sums."""
+        return tuple(dict.fromkeys(buffer for x in self.launches for buffer in x.writes))
+
+    def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
+        if aligned and self.schedules and all(size(count) < SMALL_LIMIT for count in self.small):
+            launches = self.schedule_for(size(self.measure)).launches
+            if all(launch.has_flat_grid(size) for launch in launches):
+                return launches
+        return (self.general,)
+
+    def schedule_for(self, measure: int) -> Schedule:
+        return next(x for x in self.schedules if x.limit is None or measure <= x.limit)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Nodes that run in ONNX Runtime."""
+
+    model: onnx.ModelProto
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    reasons: tuple[tuple[str, str], ...]
+    """The operator of each node, and why it has no kernel."""
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple(self.inputs.values())
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return tuple(self.outputs.values())
+
+
+class Body(NamedTuple):
+    plan: Plan
+    parameters: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Control:
+    """An If, whose bodies are its two branches, or a Loop. The host reads the conditions."""
+
+    op: str
+    operands: tuple[int | None, ...]
+    captured: dict[str, int]
+    """What the bodies read from outside, by name."""
+    bodies: tuple[Body, ...]
+    writes: tuple[int, ...]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (
+            *(buffer for buffer in self.operands if buffer is not None),
+            *self.captured.values(),
+        )
+
+
+Step = KernelStep | Fallback | Control
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpu: Gpu
+    buffers: dict[int, Buffer]
+    steps: tuple[Step, ...]
+    outputs: dict[str, int]
+    guards: tuple[Guard, ...]
+    arena_size: Dim
+
+    @property
+    def inputs(self) -> dict[int, Buffer]:
+        return {number: x for number, x in self.buffers.items() if x.storage == "input"}
+
+    @property
+    def kernel_steps(self) -> Iterator[KernelStep]:
+        """Those of the bodies too."""
+        for step in self.steps:
+            if isinstance(step, KernelStep):
+                yield step
+            for body in step.bodies if isinstance(step, Control) else ():
+                yield from body.plan.kernel_steps
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [step for step in self.steps if isinstance(step, Fallback)]
+
+    @property
+    def fallback_reasons(self) -> Counter[tuple[str, str]]:
+        """How many nodes fall back, by their operator and the reason."""
+        return Counter(pair for step in self.fallbacks for pair in step.reasons)
+
+    @property
+    def kernels(self) -> dict[str, Kernel]:
+        return {x.kernel.name: x.kernel for step in self.kernel_steps for x in step.launches}

@@ -1,0 +1,18 @@
+"""How a kernel's work is shared among its programs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    """A program's share: `rows` by `columns` elements, or rows of m by columns of n."""
+
+    rows: int
+    columns: int
+    depth: int = 1
+    """How far one trip of a product's loop goes along k."""
+    waves: int = 4
+    stages: int = 1
+    split: int = 1
+    """How many programs share one sum. A later kernel adds up their parts."""

@@ -1,0 +1,131 @@
+"""A model that is ready to run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, Protocol, TypedDict, Unpack, overload
+
+import numpy as np
+
+from graphopt.errors import GraphoptError
+from graphopt.generation.decoding import Decoder, prompts_of
+from graphopt.generation.sampling import Sampling
+from graphopt.runtime.feeds import Signature
+from graphopt.runtime.state import State
+from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
+
+
+class Engine(Protocol):
+    def run(self, feed: Mapping[str, Any], *, donate: bool = False) -> dict[str, Any]:
+        """With `donate`, each present may be written over its past."""
+
+
+class _Decoding(TypedDict, total=False):
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
+    stop: int | Iterable[int]
+    feed: Mapping[str, Any] | None
+
+
+class Program:
+    """What `graphopt.compile` returns. One Program serves every value of the dynamic sizes."""
+
+    backend: str
+    """"triton" or "onnxruntime"."""
+    device: str
+    """A GPU architecture, "interpreter" or "cpu"."""
+    fallbacks: dict[str, int]
+    """How many nodes of each operator have no kernel, and run in ONNX Runtime."""
+    states: dict[str, str]
+    """For each input that is a past, the output that is its present."""
+    _signature: Signature
+    _engine: Engine
+    _state: State
+    _lock: threading.Lock
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in graph order: torch tensors if any input is one, else NumPy's.
+
+        If the feed has none of the pasts, the Program supplies them, and keeps the presents.
+        """
+        if self.states and isinstance(feed, Mapping) and self.states.keys().isdisjoint(feed):
+            with self._lock:
+                outputs = self._state.run(feed)
+        else:
+            outputs = self._engine.run(self._signature.validate(feed))
+        return {name: _like(feed.values(), value) for name, value in outputs.items()}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of each past that the next run will get. Empty before the first."""
+        with self._lock:
+            return {
+                name: np.array(to_numpy(x), order="C") for name, x in self._state.values.items()
+            }
+
+    def reset(self, sequences: Iterable[int] | None = None) -> None:
+        """Forget the state, or only that of some sequences in the batch."""
+        with self._lock:
+            self._state.reset(sequences)
+
+    @overload
+    def generate(
+        self, ids: Any, max_new_tokens: int, *, stream: Literal[True], **how: Unpack[_Decoding]
+    ) -> Iterator[Any]: ...
+
+    @overload
+    def generate(
+        self, ids: Any, max_new_tokens: int, *, stream: bool = False, **how: Unpack[_Decoding]
+    ) -> Any: ...
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        stream: bool = False,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: int | Iterable[int] = (),
+        feed: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The tokens that follow a prompt, or each of a batch of prompts, whose lengths may differ.
+
+        A temperature of 0 is greedy. A sequence ends with one of `stop`, and repeats that while
+        others go on. With `stream`, an iterator gives each step's token, or one for each prompt.
+        `feed` has any further inputs. The state that `run` keeps is not touched.
+        """
+        if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
+            raise GraphoptError("max_new_tokens must be a whole number, and not negative")
+        (prompts, is_batch), sampling = prompts_of(ids), Sampling(temperature, top_k, top_p)
+        decoder = Decoder(self._signature, self._new_state, feed or {})
+        stops = list(stop) if isinstance(stop, Iterable) else [stop]
+        steps = decoder.tokens(prompts, max_new_tokens, sampling, seed, stops)
+        if stream:
+            return (_like([ids], step) if is_batch else int(step[0]) for step in steps)
+        tokens = np.array(list(steps), np.int64).reshape(-1, len(prompts)).T.copy()
+        return _like([ids], tokens if is_batch else tokens[0])
+
+    def _new_state(self) -> State:
+        return State(self._signature, partial(self._engine.run, donate=True))
+
+
+def assemble(
+    signature: Signature, engine: Engine, backend: str, device: str, fallbacks: dict[str, int]
+) -> Program:
+    program = Program()
+    program.backend, program.device, program.fallbacks = backend, device, fallbacks
+    program._signature, program.states, program._engine = signature, signature.states, engine
+    program._state, program._lock = program._new_state(), threading.Lock()
+    return program
+
+
+def _like(inputs: Iterable[Any], value: Any) -> Any:
+    given = next(filter(is_torch, inputs), None)
+    return to_numpy(value) if given is None else to_torch(value, given.device)
