@@ -21,10 +21,9 @@ from networks import NETWORKS, fetch
 
 import graphopt
 from graphopt.ir.nodes import attr, attribute_of, describe
-from graphopt.lowering.emit import writer
+from graphopt.lowering.emit import lanes, writer
 from graphopt.lowering.frontend.ops import LOWERINGS, sweeps
 from graphopt.lowering.loop_ir import special
-from graphopt.lowering.templates import reduction
 from graphopt.passes.rules import RULES
 
 Change = Callable[[ir.Node], object]
@@ -195,7 +194,7 @@ IN_OUR_PIPELINE: list[tuple[str, str | None, str, str, Callable[[], Any]]] = [
         "triton",
         "masked lanes join a sum",
         "LayerNormalization",
-        lambda: patch.object(reduction, "neutral", lambda *_: 1),
+        lambda: patch.object(lanes, "neutral", lambda *_: 1),
     ),
     (
         "minilm",

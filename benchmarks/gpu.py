@@ -40,8 +40,8 @@ CONTENDERS = ("graphopt", "eager", "torch.compile", "reduce-overhead")
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
 """A result that is further from eager float32's, as a share of its largest value, gets no time."""
 SHORT_NETWORKS, SHORT_SECONDS, SHORT_TEST_SECONDS = ("minilm", "resnet50"), 560, 100
-TESTS = ("tests/lowering", "tests/ops", "tests/runtime")
-SHORT_TESTS = ("tests/lowering/test_rounding.py", "tests/lowering/test_templates.py")
+TESTS = ("tests/lowering", "tests/ops", "tests/runtime", "tests/bundle", "tests/generation")
+SHORT_TESTS = ("tests/lowering/emit/test_rounding.py", "tests/lowering/templates/test_templates.py")
 
 
 def record(output: Path, **result: object) -> None:

@@ -16,6 +16,7 @@ import graphopt
 from graphopt.compiler import planner_for
 from graphopt.ir.ort import open_session, run_session
 from graphopt.lowering.schedule.planner import Planner
+from graphopt.lowering.schedule.workload import Workload
 from graphopt.rocm.gpus import DEFAULT_GPU, gpu_named
 from graphopt.rocm.toolchain import fits
 from graphopt.timing import launches_for
@@ -32,7 +33,7 @@ def counts(planner: Planner, path: Path) -> list[str]:
     launches = list(launches_for(plan, feed_of(path, 0)))
     for finishing in (False, True):
         moved = [
-            sizes(launch.profile.traffic)
+            sizes(Workload.of_launch(launch).problem.traffic)
             for launch, sizes in launches
             if launch.kernel.name.endswith("_finish") == finishing
         ]

@@ -52,6 +52,18 @@ def no_settings_of_the_machine(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def each_pass_is_verified(monkeypatch):
+    from graphopt.passes.engine.trace import Trace
+    from tests.passes.invariants import assert_well_formed
+
+    def verified(trace, name, model, ended=Trace.ended):
+        ended(trace, name, model)
+        assert_well_formed(model, f"after pass {name}")
+
+    monkeypatch.setattr(Trace, "ended", verified)
+
+
 @pytest.fixture
 def compiled(request):
     """Kernels run on the GPU, or else on an emulated one that the test's name picks.

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import msgpack
 import torch
 
-from graphopt.lowering.schedule import variants
+from graphopt.lowering.schedule.kernel_table import KernelTable
 from graphopt.rocm import driver
 from graphopt.rocm.limits import grid_of
 from graphopt.runtime.launchers import choice, gpu, hip_graphs
@@ -106,7 +106,7 @@ class PretendedGpu:
         begin, launch, name = (
             gpu.GpuLauncher.__init__,
             gpu.GpuLauncher.launch,
-            variants.KernelTable.get,
+            KernelTable.get,
         )
 
         def on_the_cpu(launcher):
@@ -126,7 +126,7 @@ class PretendedGpu:
 
         monkeypatch.setattr(gpu.GpuLauncher, "__init__", on_the_cpu)
         monkeypatch.setattr(gpu.GpuLauncher, "launch", checked)
-        monkeypatch.setattr(variants.KernelTable, "get", remembered)
+        monkeypatch.setattr(KernelTable, "get", remembered)
 
     def properties(self, _):
         return SimpleNamespace(gcnArchName=f"{self.arch}:xnack-", multi_processor_count=self.units)
@@ -168,4 +168,12 @@ class PretendedGpu:
         return type("Compiled", (), {"__getitem__": launcher})()
 
     def interpret(self, kernel, programs, tensors, sizes):
-        self.streams.enqueue(Interpreter().launch, kernel, programs, list(tensors), list(sizes))
+        def run(*arguments):
+            self.streams.milliseconds += self.milliseconds(kernel, programs)
+            Interpreter().launch(kernel, programs, *arguments)
+
+        self.streams.enqueue(run, list(tensors), list(sizes))
+
+    def milliseconds(self, kernel, programs):
+        """The GPU's clock runs only while a kernel does: a microsecond for each program."""
+        return programs * 1e-3

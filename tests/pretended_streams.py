@@ -35,12 +35,13 @@ class Event:
         self.stream = stream or self.streams.current_stream()
         assert self.stream.graph is None, "an event that outlives a capture is recorded in it"
         self.streams.log.append(("record", self.stream))
+        self.milliseconds = self.streams.milliseconds
 
     def synchronize(self):
         pass
 
-    def elapsed_time(self, _):
-        return self.streams.milliseconds()
+    def elapsed_time(self, end):
+        return end.milliseconds - self.milliseconds
 
 
 class CudaGraph:
@@ -83,7 +84,7 @@ class Streams:
 
     def __init__(self, monkeypatch):
         self.defaults = [Stream(self, device) for device in range(2)]
-        self.local, self.capturing, self.milliseconds = _Thread(self.defaults), None, lambda: 0.1
+        self.local, self.capturing, self.milliseconds = _Thread(self.defaults), None, 0.0
         self.log, self.claims = [], set()
         stand_ins = {
             "CUDAGraph": partial(CudaGraph, self),

@@ -1,4 +1,7 @@
-"""Start-up work that only a process of our own may skip."""
+"""Keeps `onnx_ir` from importing SymPy, in the command line's own process and nowhere else.
+
+graphopt has symbolic sizes of its own, and SymPy would be a quarter of the start-up's cost.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,6 @@ class _DeferredSympy(ModuleType):
 
 
 def import_onnx_ir_without_sympy() -> None:
-    """We have our own symbolic sizes, and SymPy is a quarter of the start-up time and memory."""
     if "sympy" in sys.modules:
         return
     sys.modules["sympy"] = stand_in = _DeferredSympy("sympy")

@@ -136,7 +136,7 @@ def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
     # The query is scaled first, so that float16 scores overflow no sooner than they must.
     keys = b.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2])
     scores = b.MatMul(_scaled(b, query, call.attr("scale")), keys)
-    for addend in filter(None, (mask, call.attr("is_causal") and _causal_mask(b, scores))):
+    for addend in filter(None, (mask, call.attr("is_causal") and _causal_mask(b, query, value))):
         scores = b.Add(scores, addend)
     weights = b.Softmax(scores, axis=rank - 1)
     if not call.attr("nan_rows"):
@@ -157,7 +157,7 @@ def _scaled(b: NodeFactory, x: ir.Value, scale: float) -> ir.Value:
 
 
 def _size(b: NodeFactory, x: ir.Value, axis: int) -> int:
-    return known(all_ints((known(b.shape(x), "the rank")[axis],)), "the heads")[0]
+    return known(all_ints((known(b.shape(x), "the rank")[axis],)), "a size")[0]
 
 
 def _split(b: NodeFactory, packed: ir.Value, heads: int) -> ir.Value:
@@ -170,14 +170,14 @@ def _repeated(b: NodeFactory, x: ir.Value, heads: int) -> ir.Value:
     return x if group == 1 else b.Gather(x, b.constant(np.arange(heads) // group), axis=1)
 
 
-def _causal_mask(b: NodeFactory, scores: ir.Value) -> ir.Value:
+def _causal_mask(b: NodeFactory, query: ir.Value, value: ir.Value) -> ir.Value:
     if b.opset < 11:  # Range is newer, so the mask that was recognised was a constant too.
-        lengths = known(all_ints(known(b.shape(scores), "the rank")[-2:]), "the lengths")
-        return b.constant(np.triu(np.full(lengths, -math.inf), 1), b.dtype(scores))
-    sizes = (b.Gather(b.Shape(scores), b.constant(axis)) for axis in (-2, -1))
+        lengths = _size(b, query, -2), _size(b, value, -2)
+        return b.constant(np.triu(np.full(lengths, -math.inf), 1), b.dtype(query))
+    sizes = (b.Gather(b.Shape(x), b.constant(-2)) for x in (query, value))
     rows, columns = (b.Range(b.constant(0), size, b.constant(1)) for size in sizes)
     is_later = b.Less(spelling.with_axes(b, "Unsqueeze", rows, [1]), columns)
-    return b.Where(is_later, *(number_like(b, x, scores) for x in (-math.inf, 0)))
+    return b.Where(is_later, *(number_like(b, x, query) for x in (-math.inf, 0)))
 
 
 _SPELLINGS = [

@@ -154,7 +154,7 @@ def check_kernels(seed, counts):
 
 
 def check_networks(seed, counts):
-    check_network(seed)
+    counts["inputs"] += check_network(seed)
 
 
 def in_the_emulator(check, archs, seed, counts):

@@ -7,8 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import graphopt
-from graphopt.accuracy.inputs.sizes import candidates
-from graphopt.lowering.schedule import variants
+from graphopt.lowering.templates.common.modelled import Modelled
 from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.rocm.gpus import GPUS
 from graphopt.rocm.toolchain import compile_kernel
@@ -143,22 +142,24 @@ class NetworkGenerator(Generator):
 def any_tilings(seed):
     rng = random.Random(seed)
 
-    def choose(profile, gpu, refused):
-        options = candidates(profile, gpu)
+    def choose(template, problem, gpu, refused):
+        options = template.candidates(problem, gpu)
         split = [tiles for tiles in options if 1 < tiles.split <= 4]
         whole = [tiles for tiles in options if tiles.split == 1]
         return (Choice(rng.choice(rng.choice([split or whole, whole])), None, 8),)
 
-    return patch.object(variants, "choose", choose)
+    return patch.object(Modelled, "choices", choose)
 
 
 def check_network(seed, arch=None):
+    """Returns how many feeds were compared. ONNX Runtime refuses some networks at some sizes."""
     generator = NetworkGenerator(seed)
     model = generator.generate()
     with any_tilings(seed):
         program = graphopt.compile(model, backend="triton")
         for kernel in plan_of(model, GPUS[arch]).kernels.values() if arch else ():
             compile_kernel(kernel, GPUS[arch])
+    compared = 0
     for feed in (generator.feed, make_feed(model, (1, 9, 12), seed)):
         try:
             wanted = run(model, feed)
@@ -170,3 +171,5 @@ def check_network(seed, arch=None):
             assert "Pool node" in str(error)  # ONNX Runtime pools such an input anyway.
             continue
         assert_same([got[output.name] for output in model.graph.output], wanted, tolerance=1e-4)
+        compared += 1
+    return compared

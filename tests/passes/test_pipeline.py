@@ -1,13 +1,16 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 from onnx import helper, numpy_helper
 
 import graphopt
 from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
+from graphopt.passes import pipeline
 from graphopt.passes.engine.options import Options
-from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.engine.passes import model_pass
+from graphopt.passes.pipeline import PASSES, optimize_in_place
 from graphopt.passes.rules import RULES
 from tests.fuzz.mutants import rule_cases
 from tests.support import MODELS, assert_equivalent, operators, parse
@@ -152,3 +155,50 @@ def test_a_model_with_training_graphs_is_left_as_it_is(caplog):
     before.training_info.add()
     assert operators(optimized(before)) == "Identity Neg"
     assert "training graphs" in caplog.text
+
+
+def test_the_order_of_the_rules_follows_from_their_families_and_their_lines():
+    first = ["constants", "no_ops", "duplicates", "sums"]
+
+    def place(rule):
+        family = rule.apply.__module__.rpartition(".")[2]
+        rank = first.index(family) if family in first else len(first)
+        return rank, family, rule.apply.__code__.co_firstlineno
+
+    assert list(RULES.values()) == sorted(RULES.values(), key=place)
+
+
+def test_every_pass_is_traced_in_its_order():
+    options = Options(opset=21, fp16=True, passes=(lambda _: None,))
+    trace = optimize_in_place(graphopt.load(MODELS / "convnet.onnx"), options)
+    assert trace.passes == [x.name for x in PASSES]
+    assert (
+        "convert_opset"
+        not in optimize_in_place(graphopt.load(MODELS / "convnet.onnx"), Options()).passes
+    )
+
+
+def test_one_switch_dumps_the_graph_after_each_pass(tmp_path, command):
+    command(
+        MODELS / "encoder.onnx",
+        "-o",
+        tmp_path / "out.onnx",
+        "--opset",
+        "24",
+        "--dump",
+        tmp_path / "stages",
+    )
+    texts = {path.stem[3:]: path.read_text() for path in sorted((tmp_path / "stages").iterdir())}
+    assert list(texts) == [x.name for x in PASSES if x.name in texts]
+    assert "Attention" not in texts["simplify"] and "Attention" in texts["fuse"]
+
+
+def test_the_tests_notice_a_pass_that_leaves_the_graph_broken(monkeypatch):
+    def drop_first_node(model, _):
+        model.graph.remove(model.graph[0])
+
+    monkeypatch.setattr(pipeline, "PASSES", (*PASSES, model_pass()(drop_first_node)))
+    with pytest.raises(
+        (AssertionError, graphopt.GraphoptError), match=r"drop_first_node|not defined"
+    ):
+        optimize_in_place(graphopt.load(MODELS / "convnet.onnx"), Options())

@@ -1,6 +1,7 @@
 """The GPU launcher, against a stand-in for torch.cuda. With a GPU, every other test uses it."""
 
 import gc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch
 
 import graphopt
 from graphopt import timing
+from graphopt.compiler import Settings, plan_for
 from graphopt.parsers.source import Source
 from graphopt.rocm import probe
 from graphopt.runtime.launchers import gpu
@@ -41,11 +43,22 @@ def test_a_program_launches_captures_and_replays(pretended):
         assert_same(list(compiled.run(feed).values()), run(encoder, feed))
 
 
-def test_bench_measures_each_kernel(pretended):
+def test_bench_times_each_kernel_without_its_warm_up_and_its_repeats(pretended):
     timings = timing.bench(Source(MODELS / "encoder.onnx"), FEED, None, 0)
     assert timings.measured
     assert timings.backends["triton"] > 0
-    assert sum(figures.seconds for figures in timings.kernels.values()) == pytest.approx(8 * 5e-6)
+    programs = Counter()
+    plan = plan_for(
+        graphopt.load(MODELS / "encoder.onnx"),
+        gpu.GpuLauncher(),
+        Settings(),
+    )
+    for launch, sizes in timing.launches_for(plan, FEED):
+        programs[launch.kernel.name] += sizes(launch.programs) * (
+            not launch.kernel.name.startswith("bounds")
+        )
+    assert len(set(programs.values())) > 2
+    assert {name: round(x.seconds * 1e6) for name, x in timings.kernels.items()} == +programs
 
 
 def test_a_device_is_described_from_its_properties():

@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
@@ -191,3 +194,21 @@ def test_a_convolution_bounds_its_input_so_that_lengths_computed_from_it_are_kno
         graphopt.GraphoptError, match=r"'first': size T must be at least 5 \(with T = 4\)"
     ):
         program.run({"x": np.ones((1, 1, 4), np.float32)})
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_several_threads_run_one_program_at_sizes_that_grow_its_arena(backend):
+    model = parse(
+        "(float[N, 16] x) => (y) { a = MatMul(x, w) b = Softmax(a) c = MatMul(b, w) y = Softmax(c) }",
+        w=(16, 16),
+    )
+    program, start = graphopt.compile(model, backend=backend), threading.Barrier(4)
+
+    def serve(thread):
+        start.wait()
+        for turn in range(6):
+            feed = make_feed(model, (1 + 3 * thread + 20 * (turn // 3),), 10 * thread + turn)
+            assert_same([program.run(feed)["y"]], run(model, feed))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(4)))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from graphopt.lowering.emit import writer
-from graphopt.lowering.schedule import functions
+from graphopt.lowering.templates import TEMPLATES
 from graphopt.trials import running
 from graphopt.trials.catalog import TRIALS
 from graphopt.trials.isolation import isolated
@@ -26,8 +26,8 @@ def test_each_kind_of_kernel_a_replay_and_a_bundle_pass(arch, command):
     assert (device["device"], [x["trial"] for x in trials]) == (arch, list(TRIALS))
     assert all(x["error"] is not None for x in trials)
     assert all(TRIALS[x["trial"]].kernel in " ".join(x["kernels"]) for x in trials)
-    tried = " ".join(name for x in trials for name in x["kernels"]).replace("gemm", "dot")
-    assert [kind for kind in functions._KINDS if kind not in tried] == []
+    tried = " ".join(name for x in trials for name in x["kernels"])
+    assert [x.name for x in TEMPLATES if x.name not in tried] == []
     assert emulation.replays
 
 

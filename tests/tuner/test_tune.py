@@ -123,12 +123,13 @@ def test_on_a_gpu_the_fastest_right_candidate_wins_and_an_interrupted_run_resume
             tried.append(candidate.tiles)
             yield from measure(problem, [candidate], timer)
 
-    pretended.streams.milliseconds, pretended.resumed = lambda: 10.0 ** len(tried), False
+    # The wrong one is the fastest, and the cost model's last is faster than its second.
+    pretended.milliseconds, pretended.resumed = lambda *_: {1: 1, 2: 100}.get(len(tried), 10), False
     monkeypatch.setattr(Interpreter, "launch", first_is_wrong)
     monkeypatch.setattr(search, "_measured", counted)
     assert "gives wrong results" in command(*arguments, status=130)["stderr"]
     assert [(row.m, row.measured) for row in read_rows(table)] == [(16, True), (32, False)]
-    assert read_rows(table)[0].tiles == tried[1]
+    assert read_rows(table)[0].tiles == tried[2]
     pretended.resumed = True
     assert [(x["new"], x["source"]) for x in command(*arguments)["rows"]] == [
         (False, "measured"),

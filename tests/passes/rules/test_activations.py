@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def written(body, kind="float"):
@@ -40,7 +40,7 @@ CASES = [
     ),
     declines("fuse_gelu", written(ERF.replace("root", "near")), "not GELU's", **TIDY),
     declines("fuse_gelu", written(ERF.replace("one", "three")), "not GELU's", **TIDY),
-    declines("fuse_gelu", written(ERF), opset=18),
+    misses("fuse_gelu", written(ERF), unless={"opset": 20}, opset=18),
     fires("fuse_swish", written("s = Sigmoid(x) y = Mul(s, x)"), "Swish", **TIDY),
     fires("fuse_swish", written("u = Mul(x, root) s = Sigmoid(u) y = Mul(x, s)"), "Swish", **TIDY),
     declines(

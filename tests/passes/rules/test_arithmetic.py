@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def binary(body, constants, x="float[N] x"):
@@ -24,23 +24,35 @@ CASES = [
         binary("t = Add(x, k)", "int32[2, 1] k = {0, 0}", "int32[3] x"),
         "enlarge",
     ),
-    declines("neutral_operand", binary("t = Mul(x, k)", "float k = {1.000001}")),
-    declines("neutral_operand", binary("t = Div(k, x)", "float k = {1}")),
+    misses(
+        "neutral_operand", binary("t = Mul(x, k)", "float k = {1.000001}"), unless=("1.000001", "1")
+    ),
+    misses(
+        "neutral_operand",
+        binary("t = Div(k, x)", "float k = {1}"),
+        unless=("Div(k, x)", "Div(x, k)"),
+    ),
     fires("float_plus_zero", binary("t = Add(k, x)", "float k = {0}"), "Abs"),
     declines("float_plus_zero", binary("t = Add(x, k)", "float[2, 1] k = {0, 0}"), "enlarge"),
     fires("involution", "(float[N] x) => (y) { a = Neg(x) b = Neg(a) y = Exp(b) }", "Exp"),
-    declines("involution", "(float[N] x) => (y) { a = Abs(x) y = Neg(a) }"),
+    misses("involution", "(float[N] x) => (y) { a = Abs(x) y = Neg(a) }", unless=("Abs", "Neg")),
     fires("idempotent", "(float[N] x) => (y) { a = Floor(x) y = Floor(a) }", "Floor"),
-    declines("idempotent", "(float[N] x) => (y) { a = Neg(x) y = Relu(a) }"),
+    misses("idempotent", "(float[N] x) => (y) { a = Neg(x) y = Relu(a) }", unless=("Neg", "Relu")),
     fires("add_negated", "(float[N] x, float[N] v) => (y) { n = Neg(x) y = Add(n, v) }", "Sub"),
-    declines("add_negated", "(float[N] x, float[N] v) => (y) { n = Neg(x) y = Sub(n, v) }"),
+    misses(
+        "add_negated",
+        "(float[N] x, float[N] v) => (y) { n = Neg(x) y = Sub(n, v) }",
+        unless=("Sub(n, v)", "Sub(v, n)"),
+    ),
     fires(
         "times_reciprocal",
         "(float[N] x, float[N] v) => (y) { r = Reciprocal(v) y = Mul(r, x) }",
         "Div",
     ),
-    declines(
-        "times_reciprocal", binary("r = Div(k, x) t = Mul(r, x)", "int32 k = {1}", "int32[1] x")
+    misses(
+        "times_reciprocal",
+        binary("r = Div(k, x) t = Mul(r, x)", "int32 k = {1}", "int32[1] x"),
+        unless=("int32", "float"),
     ),
     fires(
         "constant_chain",
@@ -66,16 +78,21 @@ CASES = [
         "(float[N] x, bool[N] c) => (y) { m = Cast<to = 1>(c) a = Mul(x, m) y = Mul(a, m) }",
         "Cast Mul",
     ),
-    declines(
+    misses(
         "mask_twice",
         "(float[N] x, int32[N] c) => (y) { m = Cast<to = 1>(c) a = Mul(x, m) y = Mul(a, m) }",
+        unless=("int32", "bool"),
     ),
     fires(
         "where_not",
         "(int32[N] x, int32[N] v, bool[N] c) => (y) { n = Not(c) y = Where(n, x, v) }",
         "Where",
     ),
-    declines("where_not", "(int32[N] x, int32[N] v, bool[N] c) => (y) { y = Where(c, x, v) }"),
+    misses(
+        "where_not",
+        "(int32[N] x, int32[N] v, bool[N] c) => (y) { y = Where(c, x, v) }",
+        unless=("y = Where(c,", "n = Not(c) y = Where(n,"),
+    ),
     fires(
         "where_decided",
         binary("t = Where(c, k, x)", "bool c = {0}, int32 k = {2}", "int32[N] x"),

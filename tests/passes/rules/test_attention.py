@@ -3,7 +3,7 @@ import pytest
 
 import graphopt
 from tests.lowering.support import assert_kernels_agree, kinds
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_same, make_feed, parse, run
 
 CONSTANTS = """float root = {2}, float zero = {0}, float lowest = {-3.4028234663852886e38}, float mild = {-4}, int64[1] two = {2},
@@ -36,7 +36,11 @@ def fused(text, left, **more):
     return fires("fuse_attention", text, left, **options(text, **more))
 
 
-def kept(text, reason="", **more):
+def unseen(text, unless):
+    return misses("fuse_attention", text, unless, **options(text))
+
+
+def kept(text, reason, **more):
     return declines("fuse_attention", text, reason, **options(text, **more))
 
 
@@ -107,11 +111,16 @@ CASES = [
     ),
     fused(PACKED, "MultiHeadAttention", target="onnxruntime"),
     kept(ADDED, "no faster", target="onnxruntime"),
-    kept(FILLED.replace("hide, lowest", "hide, mild")),
-    kept(written(outputs="y, p")),
-    kept(written().replace("Softmax(s)", "Softmax<axis = 2>(s)")),
+    unseen(FILLED.replace("hide, lowest", "hide, mild"), unless=("hide, mild", "hide, lowest")),
+    unseen(written(outputs="y, p"), unless=("y, p", "y")),
+    unseen(
+        written().replace("Softmax(s)", "Softmax<axis = 2>(s)"), unless=("axis = 2", "axis = 3")
+    ),
     kept(written(SEPARATE.replace("[B, 2, T, 4] k", "[1, 2, T, 4] k")), "may differ"),
-    kept(written(f"{SEPARATE}, float[3, 1, 1, 1, 1] bias", masking="s = Add(d, bias)")),
+    unseen(
+        written(f"{SEPARATE}, float[3, 1, 1, 1, 1] bias", masking="s = Add(d, bias)"),
+        unless=("[3, 1, 1, 1, 1]", "[1, 1, 1, 1]"),
+    ),
     kept(written(f"{SEPARATE}, float[C, 1, 1, 1] bias", masking="s = Add(d, bias)"), "enlarge"),
     kept(written().replace("float", "double"), "this type"),
 ]

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 LOOP = """(float[2] x) => (y) <int64 trips = {TRIPS}, bool yes = {1}> { t = Loop(trips, yes, k) <body = b (int64 i, bool go, float[2] v)
     => (bool more, float[2] next) { more = Identity(go) next = Add(v, OTHER) }> y = Mul(x, t) }"""
@@ -11,8 +11,11 @@ CASES = [
         "Mul",
         weights={"k": (2,)},
     ),
-    declines(
-        "fold_constants", LOOP.replace("TRIPS", "3").replace("OTHER", "x"), weights={"k": (2,)}
+    misses(
+        "fold_constants",
+        LOOP.replace("TRIPS", "3").replace("OTHER", "x"),
+        unless=("Add(v, x)", "Add(v, v)"),
+        weights={"k": (2,)},
     ),
     declines(
         "fold_constants",
@@ -38,7 +41,11 @@ CASES = [
         "",
     ),
     declines("known_integers", "(float[N, 2] x) => (y) { y = Shape(x) }", "dynamic size"),
-    declines("known_integers", "(float[N, 1, 3] x) => (y) { s = Squeeze(x) y = Shape(s) }"),
+    misses(
+        "known_integers",
+        "(float[N, 1, 3] x) => (y) { s = Squeeze(x) y = Shape(s) }",
+        unless=("[N, 1, 3]", "[2, 1, 3]"),
+    ),
     fires(
         "fold_constants",
         """(int8[12] x) => (y) <int8[4] a = {-7, 7, -7, 7}, int8[4] b = {2, -2, -2, 2}>
@@ -93,8 +100,10 @@ CASES = [
         "undefined",
         weights={"k": np.float32([1e20])},
     ),
-    declines(
-        "fold_constants", "(float[2] x, float gain = {2}) => (y) { k = Neg(gain) y = Mul(x, k) }"
+    misses(
+        "fold_constants",
+        "(float[2] x, float gain = {2}) => (y) { k = Neg(gain) y = Mul(x, k) }",
+        unless=(", float gain = {2}) => (y)", ") => (y) <float gain = {2}>"),
     ),
 ]
 

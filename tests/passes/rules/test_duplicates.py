@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import each, fires, misses
 
 CASES = [
     fires(
@@ -16,30 +16,37 @@ CASES = [
         else_branch = e () => (float[2] q) { q = Neg(x) }> }""",
         "Abs If Neg Neg",
     ),
-    declines(
+    misses(
         "common_subexpression",
         """(float[2] x, bool c) => (y, a) { y = If(c) <
         then_branch = t () => (float[2] p) { p = Abs(x) },
         else_branch = e () => (float[2] q) { q = Abs(x) }> a = Abs(x) }""",
+        unless=("y = If(c)", "e = Abs(x) y = If(c)"),
     ),
-    declines(
-        "common_subexpression", "(float[N] x, float[N] v) => (a, b) { a = Sub(x, v) b = Sub(v, x) }"
+    misses(
+        "common_subexpression",
+        "(float[N] x, float[N] v) => (a, b) { a = Sub(x, v) b = Sub(v, x) }",
+        unless=("Sub", "Add"),
     ),
-    declines(
+    misses(
         "common_subexpression",
         "(float[5] x) => (a, b) { a = LeakyRelu<alpha = 0.0>(x) b = LeakyRelu<alpha = -0.0>(x) }",
+        unless=("-0.0", "0.0"),
     ),
-    declines(
+    misses(
         "common_subexpression",
         "(float[N] x) => (a, b) { a = RandomUniformLike<seed = 1.0>(x) b = RandomUniformLike<seed = 1.0>(x) }",
+        unless=("RandomUniformLike<seed = 1.0>", "Abs"),
     ),
     fires(
         "same_sizes",
         "(float[N, M] x) => (y) { e = Exp(x) a = Shape(x) b = Shape(e) y = Add(a, b) }",
         "Shape Add",
     ),
-    declines(
-        "same_sizes", "(float[?] x, float[?] v) => (y) { a = Shape(x) b = Shape(v) y = Add(a, b) }"
+    misses(
+        "same_sizes",
+        "(float[?] x, float[?] v) => (y) { a = Shape(x) b = Shape(v) y = Add(a, b) }",
+        unless=("?", "N"),
     ),
 ]
 

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def product(x):
@@ -46,9 +46,10 @@ CASES = [
         "(float[3, 3] x) => (y) { a = Transpose(x) y = Gemm<transB = 1>(x, a) }",
         "Gemm",
     ),
-    declines(
+    misses(
         "transpose_into_gemm",
         "(float[3, 3] x) => (y) { a = Transpose<perm = [0, 1]>(x) y = MatMul(a, x) }",
+        unless=("[0, 1]", "[1, 0]"),
     ),
     declines(
         "transpose_into_gemm",

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def stats(n):
@@ -58,9 +58,10 @@ CASES = [
         "own statistics",
         weights=CONV | stats(6),
     ),
-    declines(
+    misses(
         "batch_norm_into_weights",
         layer("Conv(x, w, c)", NORM, outputs="t, y"),
+        unless=("(t, y)", "(y)"),
         weights=CONV | stats(6),
     ),
     fires(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_same, operators, parse, run
 
 
@@ -58,8 +58,18 @@ CASES = [
             "t = Mul(s, m) y = Sub(u, t)",
         )
     ),
-    declines("center_before_scaling", written(KERAS + "t = Mul(m, s) y = Add(u, t)"), **WHOLE),
-    declines("center_before_scaling", written(KERAS + "t = Mul(m, i) y = Sub(u, t)"), **WHOLE),
+    misses(
+        "center_before_scaling",
+        written(KERAS + "t = Mul(m, s) y = Add(u, t)"),
+        unless=("Add(u, t)", "Sub(u, t)"),
+        **WHOLE,
+    ),
+    misses(
+        "center_before_scaling",
+        written(KERAS + "t = Mul(m, i) y = Sub(u, t)"),
+        unless=("Mul(m, i)", "Mul(m, s)"),
+        **WHOLE,
+    ),
     fires("fuse_layer_norm", written(LAYER), "LayerNormalization", **AFFINE),
     fires(
         "fuse_layer_norm",
@@ -70,10 +80,20 @@ CASES = [
         **AFFINE,
     ),
     declines("fuse_layer_norm", written(LAYER, axis=1), "last ones", **AFFINE),
-    declines("fuse_layer_norm", written(LAYER.replace("Sub(x, m)", "Sub(m, x)")), **AFFINE),
+    misses(
+        "fuse_layer_norm",
+        written(LAYER.replace("Sub(x, m)", "Sub(m, x)")),
+        unless=("Sub(m, x)", "Sub(x, m)"),
+        **AFFINE,
+    ),
     fires("fuse_rms_norm", written(RMS), "RMSNormalization", **AFFINE),
     declines("fuse_rms_norm", written(RMS, axis=1), "last ones", **AFFINE),
-    declines("fuse_rms_norm", written(RMS.replace("Pow(x, two)", "Abs(x)")), **AFFINE),
+    misses(
+        "fuse_rms_norm",
+        written(RMS.replace("Pow(x, two)", "Abs(x)")),
+        unless=("Abs(x)", "Mul(x, x)"),
+        **AFFINE,
+    ),
     fires(
         "fuse_group_norm",
         GROUPS.replace("FOLD", "2").replace("H", "5"),
@@ -111,7 +131,13 @@ CASES = [
         weights={"s": (4,), "c": np.float32([1, 2, 0.5, 4]), "w": ()},
         feeds=[{"x": np.arange(24, dtype=np.float32).reshape(2, 4, 3)}],
     ),
-    declines("align_group_norm_types", SCALED, opset=21, weights={"s": (4,), "c": (4,), "w": ()}),
+    misses(
+        "align_group_norm_types",
+        SCALED,
+        unless=("float[N", "float16[N"),
+        opset=21,
+        weights={"s": (4,), "c": (4,), "w": ()},
+    ),
 ]
 LARGE = np.resize(np.float16([300, -400, 500, 900, -700]), (1, 4, 2))
 

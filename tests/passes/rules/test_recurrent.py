@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 LSTM = """(float[5, BATCH, 3] x, float[BATCH, 2] h0, float[BATCH, 2] c0) => (c, y) { c, h, y = Loop(trips, "", c0, h0) <
     body = step (int64 t, bool go, float[] c1, float[] h1) => (bool on, float[] c2, float[] h2, float[] out) {
@@ -22,8 +22,18 @@ CASES = [
         "other than the hidden",
         weights=WEIGHTS,
     ),
-    declines("fuse_recurrence", STATIC.replace("Tanh(g)", "Relu(g)"), weights=WEIGHTS),
-    declines("fuse_recurrence", STATIC.replace("Identity(go)", "Less(t, trips)"), weights=WEIGHTS),
+    misses(
+        "fuse_recurrence",
+        STATIC.replace("Tanh(g)", "Relu(g)"),
+        unless=("Relu", "Tanh"),
+        weights=WEIGHTS,
+    ),
+    misses(
+        "fuse_recurrence",
+        STATIC.replace("Identity(go)", "Less(t, trips)"),
+        unless=("Less(t, trips)", "Identity(go)"),
+        weights=WEIGHTS,
+    ),
 ]
 
 

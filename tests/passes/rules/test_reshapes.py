@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 AXES = "int64[1] first = {0}, int64[1] second = {1}"
 CASES = [
@@ -33,9 +33,10 @@ CASES = [
         f"(float[N, M, 4] x) => (y) <{AXES}, int64[5] t = {{0, 0, 0, 2, 2}}> {{ a = Unsqueeze(x, first) y = Reshape(a, t) }}",
         "every size",
     ),
-    declines(
+    misses(
         "reshape_chain",
         f"(float[3, 4] x) => (y) <{AXES}> {{ a = Transpose(x) y = Unsqueeze(a, first) }}",
+        unless=("Transpose", "Flatten<axis = 0>"),
     ),
     fires(
         "constant_reshape_target",

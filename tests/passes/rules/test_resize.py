@@ -1,7 +1,7 @@
 import pytest
 
 import graphopt
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_equivalent, make_feed, operators, parse
 
 
@@ -48,15 +48,15 @@ IDENTITIES = [
     ),
 ]
 NOT_IDENTITIES = {
-    resize('Resize<mode = "linear">(x, "", s)', "float[4] s = {1, 1, 1.1, 1.1}"): "",
-    resize('Resize<axes = [3, 2]>(x, "", "", s)', "int64[2] s = {3, 4}"): "",
+    resize('Resize<mode = "linear">(x, "", s)', "float[4] s = {1, 1, 1.1, 1.1}"): ("1.1", "1"),
+    resize('Resize<axes = [3, 2]>(x, "", "", s)', "int64[2] s = {3, 4}"): ("[3, 2]", "[2, 3]"),
     resize(
         'Resize<axes = [2, 3], keep_aspect_ratio_policy = "not_smaller">(x, "", "", s)',
         "int64[2] s = {3, 8}",
-    ): "",
+    ): ("3, 8", "3, 4"),
     resize(
         'Resize(x, "", "", s)', ROI, "float[1, 1, ?, ?] x, float[1, 1, ?, ?] v", "s = Shape(v)"
-    ): "",
+    ): ("?, ?", "H, W"),
     resize(
         f'Resize<mode = "linear", {CROP}>(x, roi, "", s)', f"{SAME}, {ROI}"
     ): "region of interest",
@@ -78,7 +78,9 @@ CASES = [
         for text in IDENTITIES
     ),
     *(
-        declines("identity_resize", text, why, **by_spec(text))
+        (declines if isinstance(why, str) else misses)(
+            "identity_resize", text, why, **by_spec(text)
+        )
         for text, why in NOT_IDENTITIES.items()
     ),
     fires(
@@ -96,10 +98,11 @@ CASES = [
     declines(
         "identity_resize", FOR_NN.replace("ROUNDING", "round_prefer_ceil"), "half a pixel", opset=11
     ),
-    declines("identity_resize", resize("Resize(x, s)", DOUBLE), opset=10),
-    declines(
+    misses("identity_resize", resize("Resize(x, s)", DOUBLE), unless=("2, 2}", "1, 1}"), opset=10),
+    misses(
         "identity_resize",
         resize("Resize(x, roi, s)", f"{DOUBLE}, float[8] roi = {{1, 1, 1, 1, 1, 1, 1, 1}}"),
+        unless=("{1, 1, 2, 2}", "{1, 1, 1, 1}"),
         opset=13,
     ),
     fires(
@@ -115,7 +118,15 @@ CASES = [
         resize(f"Resize<{CROP}>(x, roi, s)", f"{DOUBLE}, {ROI}"),
         "reads the region",
     ),
-    declines("drop_resize_roi", resize("Resize(x, s)", DOUBLE), opset=10),
+    misses(
+        "drop_resize_roi",
+        resize("Resize(x, s)", DOUBLE),
+        unless={
+            "graph": "(float[1, 1, 3, 4] x) => (y) <float[4] s = {1, 1, 2, 2}, float[8] roi = {0, 0, 0, 0, 1, 1, 1, 1}> { y = Resize(x, roi, s) }",
+            "opset": 13,
+        },
+        opset=10,
+    ),
     fires("resize_by_scales", TIMES, "Resize Neg"),
     declines(
         "resize_by_scales",

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import make_feed, parse
 
 
@@ -29,7 +29,9 @@ CASES = [
         **options(PACKED),
     ),
     declines("fuse_rotary", UNEQUAL, "halves", **options(UNEQUAL)),
-    declines("fuse_rotary", rotated(first="Neg(x1)"), **options(rotated())),
+    misses(
+        "fuse_rotary", rotated(first="Neg(x1)"), unless=("Neg(x1)", "Neg(x2)"), **options(rotated())
+    ),
     fires("sign_into_factor", rotated(), "Concat Cos Sin Slice Slice Mul Concat Mul Mul Add Abs"),
     declines("sign_into_factor", rotated().replace("Abs(sin)", "Abs(cos)"), "nothing else shares"),
 ]

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def listed(body, outputs="y", x="float[N, 6] x, float[N, 6] v"):
@@ -31,7 +31,11 @@ CASES = [
     fires("sequence_element", listed(f"{PAIR} t = SequenceAt(s, last) y = Neg(t)"), "Neg"),
     declines("sequence_element", listed(f"{PAIR} y = SequenceAt(s, i)", x=CHOSEN), "position"),
     fires("sequence_length", listed(f"{PAIR} y = SequenceLength(s)"), ""),
-    declines("sequence_length", listed("s = SplitToSequence(x) y = SequenceLength(s)")),
+    misses(
+        "sequence_length",
+        listed("s = SplitToSequence(x) y = SequenceLength(s)"),
+        unless=("N, 6", "2, 6"),
+    ),
     fires(
         "sequence_insert",
         listed(f"{PAIR} n = Neg(x) y = SequenceInsert(s, n, last)"),

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 PICK = "(float[N, M, 3] x) => (y) <int64 i = {1}, int64[1] front = {0}> { e = Exp(x) s = Shape(e) m = Gather(s, i) y = Unsqueeze(m, front) }"
 SHUFFLE = """(float[N] x) => (y) <int64[3] k = {1, 2, 3}, int64[2] square = {2, 2}, int64[1] flat = {-1}>
@@ -32,9 +32,10 @@ CASES = [
         "(int64[2] x) => (y) { s = Abs(x) z = ConstantOfShape(s) t = Shape(z) y = Neg(t) }",
         "Abs Neg",
     ),
-    declines(
+    misses(
         "shape_of_filled",
         "(int64[2] x) => (y) { s = Abs(x) z = ConstantOfShape(s) y = Shape<start = 1>(z) }",
+        unless=("<start = 1>", ""),
     ),
 ]
 

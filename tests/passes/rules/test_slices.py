@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import MAX
 
 
@@ -42,8 +42,10 @@ CASES = [
         cut("a = Slice(x, k0, k1, k1) b = Slice(x, k1, k3, k1)", outputs="a, b"),
         "the end",
     ),
-    declines(
-        "slices_to_split", cut("a = Slice(x, k0, k1, k0) b = Slice(x, k1, top, k0)", outputs="a, b")
+    misses(
+        "slices_to_split",
+        cut("a = Slice(x, k0, k1, k0) b = Slice(x, k1, top, k0)", outputs="a, b"),
+        unless=("[N, 4]", "[2, 4]"),
     ),
     fires(
         "slice_of_concat",
@@ -84,9 +86,10 @@ CASES = [
         cut("a, b = Split<axis = 1, num_outputs = 2>(x) y = Concat<axis = 0>(a, b)"),
         "axes differ",
     ),
-    declines(
+    misses(
         "concat_of_split",
         cut("a, b = Split<axis = 1, num_outputs = 2>(x) y = Concat<axis = 1>(b, a)"),
+        unless=("(b, a)", "(a, b)"),
     ),
     fires(
         "flatten_concat",
@@ -97,7 +100,11 @@ CASES = [
         "Concat",
     ),
     fires("flatten_concat", cut("y = Concat<axis = 0>(x, k1, k2)", "int64[1] x"), "Concat"),
-    declines("flatten_concat", cut("c = Concat<axis = 0>(x, x) y = Concat<axis = 1>(c, c)")),
+    misses(
+        "flatten_concat",
+        cut("c = Concat<axis = 0>(x, x) y = Concat<axis = 1>(c, c)"),
+        unless=("axis = 0", "axis = 1"),
+    ),
 ]
 
 

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 
 def written(end, axes="-1", shift="Sub(x, m)"):
@@ -22,7 +22,9 @@ CASES = [
     declines("fuse_softmax", written(RATIO, shift="Add(x, m)"), "overflows sooner"),
     fires("fuse_log_softmax", written(LOG), "LogSoftmax"),
     declines("fuse_log_softmax", written(LOG, shift="Neg(x)"), "overflows sooner"),
-    declines("fuse_log_softmax", written("l = Log(t) y = Sub(x, l)")),
+    misses(
+        "fuse_log_softmax", written("l = Log(t) y = Sub(x, l)"), unless=("Sub(x, l)", "Sub(s, l)")
+    ),
 ]
 
 

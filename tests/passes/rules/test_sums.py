@@ -5,7 +5,7 @@ import graphopt
 from graphopt.inference import analyze
 from graphopt.parsers.onnx import read_proto
 from tests.lowering.support import assert_kernels_agree, kinds
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_same, operators, parse, run
 
 TENSORFLOW = {"domains": ', "graphopt.tensorflow": 1'}
@@ -70,9 +70,10 @@ CASES = [
         **TENSORFLOW,
     ),
     declines("addn_to_reduce_sum", add_n(5, "[N]", kind="int64"), "rounds 64-bit", **TENSORFLOW),
-    declines(
+    misses(
         "addn_to_reduce_sum",
         "(float[N] a, float[1] b) => (y) { y = Sum(a, b, a, b, a) }",
+        unless=dict(graph=add_n(5, "[N]"), **TENSORFLOW),
         **TENSORFLOW,
     ),
     fires("sum_of_slices", sliced(f"{ROWS} y = Sum(c, a, b)"), "ReduceSum"),
@@ -100,8 +101,10 @@ CASES = [
     ),
     declines("sum_of_slices", sliced(f"{ROWS} y = Sum(a, b, b)"), "whole axis"),
     declines("sum_of_slices", sliced(f"{ROWS} y = Add(a, b)"), "whole axis"),
-    declines(
-        "sum_of_slices", sliced(f"{ROWS} y = Sum(a, b, c)", "float").replace("3, 4] x", "M, 4] x")
+    misses(
+        "sum_of_slices",
+        sliced(f"{ROWS} y = Sum(a, b, c)", "float").replace("3, 4] x", "M, 4] x"),
+        unless=("N, M, 4", "N, 3, 4"),
     ),
     fires("unstack_sum", STACK.replace("AXIS", "1"), "Sum", target="triton"),
     declines("unstack_sum", STACK.replace("AXIS", "2"), "not over the stacked", target="triton"),

@@ -1,4 +1,4 @@
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 
 IMAGE = "(float[N, 3, 4, 2] x) => (y) <int64[1] one = {1}, int64[1] three = {3}, int64[8] pads = {0, 1, 0, 0, 0, 0, 2, 0}>"
 SWAP = """(float[B, 2, 5, 3] x) => (y) <int64[1] two = {2}, int64[1] three = {3}, int64[1] any = {-1}> {
@@ -53,7 +53,9 @@ CASES = [
     declines(
         "cancel_transposes", "(float[2, 3] x) => (y) { u = Neg(x) y = Transpose(u) }", "as many"
     ),
-    declines("cancel_transposes", between("u = Softmax(t)"), opset=11, **CANCEL),
+    misses(
+        "cancel_transposes", between("u = Softmax(t)"), unless={"opset": 13}, opset=11, **CANCEL
+    ),
     fires(
         "transpose_chain",
         "(float[N, 2, 3] x) => (y) { t = Transpose<perm = [1, 2, 0]>(x) y = Transpose<perm = [0, 2, 1]>(t) }",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.passes.cases import declines, each, fires
+from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_equivalent, operators, parse
 
 CASES = [
@@ -30,20 +30,34 @@ CASES = [
     declines(
         "integer_times_zero", "(float[N] x) => (y) <float z = {0}> { y = Mul(x, z) }", "inf * 0"
     ),
-    declines(
-        "integer_times_zero", "(int32[N, 2] x) => (y) <int32[2] z = {0, 1}> { y = Mul(x, z) }"
+    misses(
+        "integer_times_zero",
+        "(int32[N, 2] x) => (y) <int32[2] z = {0, 1}> { y = Mul(x, z) }",
+        unless=("{0, 1}", "{0, 0}"),
     ),
     fires(
         "float_times_zero",
         "(float16[N, 3] x) => (y) <float16[2, 1, 1] z = {0, 0}> { y = Mul(x, z) }",
         "Shape Expand",
     ),
-    declines("float_times_zero", "(float[N] x) => (y) <float z = {0}> { y = Div(x, z) }"),
-    declines("float_times_zero", "(float[N] x) => (y) <float z = {1e-30}> { y = Mul(x, z) }"),
+    misses(
+        "float_times_zero",
+        "(float[N] x) => (y) <float z = {0}> { y = Div(x, z) }",
+        unless=("Div", "Mul"),
+    ),
+    misses(
+        "float_times_zero",
+        "(float[N] x) => (y) <float z = {1e-30}> { y = Mul(x, z) }",
+        unless=("1e-30", "0"),
+    ),
     fires("integer_minus_itself", "(int32[N, 3] x) => (y) { y = Sub(x, x) }", "Shape Expand"),
     declines("integer_minus_itself", "(float[N] x) => (y) { y = Sub(x, x) }", "NaN"),
     fires("float_minus_itself", "(float[N] x) => (y) { y = Sub(x, x) }", "Shape Expand"),
-    declines("float_minus_itself", "(float[N] x, float[N] v) => (y) { y = Sub(x, v) }"),
+    misses(
+        "float_minus_itself",
+        "(float[N] x, float[N] v) => (y) { y = Sub(x, v) }",
+        unless=("x, v)", "x, x)"),
+    ),
     fires(
         "integer_modulo_one",
         "(int32[N] x) => (y) <int32[2, 1] k = {1, 1}> { y = Mod(x, k) }",
@@ -55,7 +69,11 @@ CASES = [
         "fraction",
     ),
     fires("or_true", "(bool[N] x) => (y) <bool k = {1}> { y = Or(k, x) }", "Shape Expand"),
-    declines("or_true", "(bool[N, 2] x) => (y) <bool[2] k = {1, 0}> { y = Or(k, x) }"),
+    misses(
+        "or_true",
+        "(bool[N, 2] x) => (y) <bool[2] k = {1, 0}> { y = Or(k, x) }",
+        unless=("{1, 0}", "{1, 1}"),
+    ),
 ]
 ZEROS = {
     "scalar": "z = Identity(zero)",

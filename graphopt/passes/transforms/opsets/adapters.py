@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.composites.linear_attention import recurrence_form
+from graphopt.errors import quote
 from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import Facts, all_ints
 from graphopt.ir.building import spelling
@@ -202,6 +204,25 @@ def _resize(old: Facts, b: NodeFactory, node: ir.Node) -> ir.Value:
 @_adapts("Scatter", 11)
 def _scatter(old: Facts, b: NodeFactory, node: ir.Node) -> ir.Value:
     return b.ScatterElements(*node.inputs, **attrs(node))
+
+
+@_adapts("ScatterElements ScatterND", 16, 18, 29)
+def _scatter_reduction(old: Facts, b: NodeFactory, node: ir.Node) -> ir.Value:
+    reduction = attr(node, "reduction", "none")
+    if b.opset < {"add": 16, "mul": 16, "max": 18, "min": 18, "mean": 29}.get(reduction, 0):
+        raise Refusal(f"it has no reduction {quote(reduction)} there")
+    return b.like(node, *node.inputs, reduction=None if reduction == "none" else reduction)
+
+
+@_adapts("HammingWindow", 29)
+def _hamming_window(old: Facts, b: NodeFactory, node: ir.Node) -> ir.Value:
+    """Opset 29 made the coefficients attributes, and gave them other defaults."""
+    before = {"alpha": float(np.float32(25 / 46)), "beta": float(np.float32(21 / 46))}
+    if b.opset >= 29:
+        return b.like(node, *node.inputs, **before)
+    if any(attr(node, name) != value for name, value in before.items()):
+        raise Refusal("it has other coefficients there")
+    return b.like(node, *node.inputs, alpha=None, beta=None)
 
 
 @_adapts("Gemm", 11)

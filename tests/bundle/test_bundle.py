@@ -11,10 +11,14 @@ import pytest
 import torch
 
 import graphopt
+from graphopt import compiler
 from graphopt.bundle.archive import Archive
 from graphopt.bundle.reading import Bundle
 from graphopt.cli.main import main
-from graphopt.lowering.schedule import planner, variants
+from graphopt.compiler import planner_for
+from graphopt.ir.io.serialize import to_proto
+from graphopt.lowering.schedule import kernel_table
+from graphopt.parsers.onnx.reader import read_proto
 from graphopt.rocm.gpus import GPUS
 from tests.emulator import emulated
 from tests.support import MODELS, ROOT, assert_same, make_feed, parse, run
@@ -122,7 +126,7 @@ def test_stored_code_is_launched_with_the_arguments_that_it_declares(
         arch,
         GPUS[arch].compute_units // (2 if GPUS[arch].wave_size == 32 else 1),
     )
-    monkeypatch.setattr(planner, "lower_with_expansion", None)
+    monkeypatch.setattr(compiler, "translated", None)
     program = graphopt.compile(bundle)
     unaligned = torch.randn(5 * 2048 + 1).half()[1:].view(5, 2048)
     for x in (unaligned, *[unaligned.clone()] * 3, torch.randn(130, 2048).half()):
@@ -195,7 +199,7 @@ def test_the_interpreter_executes_the_stored_plan_of_the_bundles_own_target(
 
 
 def test_a_later_generator_still_runs_the_bundle(built, monkeypatch, caplog, no_gpu):
-    monkeypatch.setattr(variants, "_NAME_DIGITS", 11)
+    monkeypatch.setattr(kernel_table, "_NAME_DIGITS", 11)
     assert_encodes(graphopt.compile(built, backend="triton"))
     assert "generates other ones" in caplog.text
 
@@ -256,3 +260,13 @@ def test_a_damaged_or_missing_member_is_a_clear_error(built, tmp_path, member, b
     lacking = rewritten(built, tmp_path / "m.gopt", lambda name, x: None if name == member else x)
     with pytest.raises(graphopt.GraphoptError, match=f"{member} is missing"):
         graphopt.compile(lacking, backend=backend)
+
+
+@pytest.mark.parametrize("name", ["convnet", "encoder", "hybrid"])
+def test_a_bundle_has_the_kernels_that_compile_makes(name):
+    compiler.make_portable(stored := graphopt.load(path := MODELS / f"{name}.onnx"))
+    direct, bundled = (
+        planner_for(x, fallback=False).plan(GPUS["gfx942"])
+        for x in (graphopt.load(path), read_proto(to_proto(stored)))
+    )
+    assert bundled.kernels == direct.kernels

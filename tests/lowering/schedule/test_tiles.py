@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from graphopt.compiler import planner_for
-from graphopt.lowering.templates.common.roofline import LAUNCH_SECONDS, least_seconds
+from graphopt.lowering.schedule.workload import estimate
+from graphopt.lowering.templates.common.roofline import LAUNCH_SECONDS
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from tests.lowering.support import assert_kernels_agree, launches_of, plan_of
@@ -38,8 +39,8 @@ def test_a_large_product_fills_the_gpu_with_large_tiles():
 @pytest.mark.parametrize("sizes", [(1, 64, 64), (16, 4096, 4096), (4096, 4096, 4096)])
 def test_no_estimate_beats_the_roofline_or_an_empty_launch(gpu, sizes):
     for launch in launches_of(product(*sizes), gpu):
-        least = least_seconds(launch.profile, gpu)
-        assert launch_seconds(launch.profile, launch.tiles, gpu) > LAUNCH_SECONDS + least
+        _, seconds, least = estimate(launch, int, gpu)
+        assert seconds > LAUNCH_SECONDS + least
 
 
 def test_a_dynamic_size_gets_tiles_for_each_range():

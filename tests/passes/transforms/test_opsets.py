@@ -1,8 +1,9 @@
+import numpy as np
 import onnx
 import pytest
 
 import graphopt
-from tests.support import assert_equivalent, make_feed, operators, parse
+from tests.support import assert_equivalent, assert_same, make_feed, operators, parse, run
 
 CONSTANTS = "float[4] up = {1, 1, 2, 1.5}, float[4] down = {1, 1, 0.6, 0.5}, int64[1] two = {2}, float low = {-0.5}, int64[1] which = {0}"
 INPUTS = "float[N, 4, 5, 6] x, float[N, 3, 3, 2] grid"
@@ -96,3 +97,25 @@ def test_the_new_opsets_fused_operators_are_used_inside_branches_too():
     after = graphopt.optimize(before, opset=24)
     assert operators(after) == "If Swish ReduceMax Sub"
     assert_equivalent(before, after)
+
+
+def test_a_hamming_window_keeps_its_coefficients():
+    text = "(int64 n) => (y) { y = HammingWindow(n) }"
+    newer = graphopt.optimize(older := parse(text, 17), opset=29, check=False)
+    feed = {"n": np.array(7)}
+    assert_same(run(newer, feed, reference=True), run(older, feed))
+    assert_same(run(graphopt.optimize(newer, opset=17, check=False), feed), run(older, feed))
+    with pytest.raises(graphopt.UnsupportedError, match="other coefficients"):
+        graphopt.optimize(parse(text, 29), opset=17, check=False)
+
+
+@pytest.mark.parametrize(("reduction", "since"), [("add", 16), ("max", 18), ("mean", 29)])
+def test_a_scatter_keeps_no_reduction_that_the_opset_lacks(reduction, since):
+    model = parse(
+        f'(float[4] x, int64[2] i, float[2] v) => (y) {{ y = ScatterElements<reduction = "{reduction}">(x, i, v) }}',
+        29,
+    )
+    after, feed = graphopt.optimize(model, opset=since, check=False), make_feed(model, ())
+    assert_same(run(after, feed, reference=True), run(model, feed, reference=True))
+    with pytest.raises(graphopt.UnsupportedError, match=f"no reduction '{reduction}'"):
+        graphopt.optimize(model, opset=since - 1, check=False)

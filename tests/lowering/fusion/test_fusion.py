@@ -82,7 +82,7 @@ def test_no_kernel_reads_what_it_writes(seed):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_random_networks_under_any_tiling(seed):
-    check_network(seed)
+    assert check_network(seed)
 
 
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
