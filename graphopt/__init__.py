@@ -38,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import onnx only when it is needed, so that `graphopt --help` is instant."""
+    """Imports onnx only when it is needed, so that `graphopt --help` is instant."""
     if name in ("backend", "compat", "ops", "rewrite", "testing"):
         return importlib.import_module(f"graphopt.{name}")
     if name in __all__:

@@ -41,7 +41,7 @@ def load(
     inputs: Iterable[str] = (),
     outputs: Iterable[str] = (),
 ) -> ir.Model:
-    """Read an ONNX or TensorFlow model. Its weights stay in their file until they are needed.
+    """Reads an ONNX or TensorFlow model. Its weights stay in their file until they are needed.
 
     `signature` chooses among a SavedModel's. The graph is cut at `inputs` and `outputs`, if given.
     """
@@ -52,7 +52,7 @@ def load(
 def save(
     model: ir.Model | onnx.ModelProto | Exported, path: PathLike, *, external_data: bool = False
 ) -> None:
-    """Write a model atomically.
+    """Writes a model atomically.
 
     Weights go to `PATH.data` with `external_data`, if they came that way, or if they pass 2 GB.
     """
@@ -107,11 +107,12 @@ def optimize(
     rules: Iterable[Rule] = (),
     passes: Iterable[UserPass] = (),
 ) -> ir.Model | onnx.ModelProto | Exported:
-    """A simpler model with the same results, of the argument's kind. That is left as it is.
+    """Returns a simpler model with the same results, of the argument's kind.
 
-    With `check`, both models run in ONNX Runtime on `feed` or on made-up inputs. A rewrite that
-    changes the results is left out; if the original cannot run, a warning is logged. The other
-    settings are the command line's flags; `rules` and `passes` add your own.
+    The argument is not changed. With `check`, both models run in ONNX Runtime on `feed` or on
+    made-up inputs. A rewrite that changes the results is left out; if the original cannot run, a
+    warning is logged. The other settings are the command line's flags; `rules` and `passes` add
+    your own.
     """
     if target not in ("onnx", "onnxruntime"):
         raise GraphoptError(f"unknown target {quote(target)}; choose onnx or onnxruntime")
@@ -131,7 +132,7 @@ def optimize(
 
 
 class OptimizePass(ir.passes.FunctionalPass):
-    """`optimize` with these settings, as an `onnx_ir` pass."""
+    """This is `optimize` with fixed settings, as an `onnx_ir` pass."""
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
         super().__init__()
@@ -151,10 +152,10 @@ def compile(
     bounds: Literal["fatal", "warning", "ignore"] = "fatal",
     states: Mapping[str, str] | None = None,
 ) -> Program:
-    """Optimize a model, or open a `.gopt` bundle, and make it ready to run.
+    """Optimizes a model, or opens a `.gopt` bundle, and makes it ready to run.
 
-    "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs
-    the kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
+    "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs the
+    kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
     UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
     `bounds` says what kernels do about a bad index. `states` gives the present output of each past
     input, where their names do not tell.
@@ -187,7 +188,7 @@ def check(
     float64: bool = False,
     reduce: PathLike | None = None,
 ) -> CheckResult:
-    """Compare every output of `b` with that of `a`, and find where any difference begins.
+    """Compares every output of `b` with that of `a`, and finds where any difference begins.
 
     `b` is a model, a bundle, or stored outputs for `a`. Without it, `a` is compared with its
     optimized self, or with itself on `backend`. The settings are the flags of `graphopt check`.

@@ -38,7 +38,10 @@ class _Graphopt(Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Prepared:
-        """ONNX Runtime for "CPU" and Triton for "CUDA". `backend` and `fallback` go to compile."""
+        """Device "CPU" is ONNX Runtime, and "CUDA" is Triton.
+
+        `backend` and `fallback` go to `compile`.
+        """
         if not cls.supports_device(device):
             raise UnsupportedError(f"there is no device {quote(device)}")
         backend = options.get("backend", "onnxruntime" if device == "CPU" else "triton")

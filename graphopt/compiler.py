@@ -45,10 +45,10 @@ class Settings:
     backend: str = "triton"
     fallback: bool = True
     tuned: Callable[[], Table] = Table
-    """Called only if kernels are made."""
+    """This is called only if kernels are made."""
     bounds: Bounds = "fatal"
     states: Mapping[str, str] | None = None
-    """None goes by the names."""
+    """If this is None, pasts and presents are paired by their names."""
 
     def __post_init__(self) -> None:
         require_mode(self.bounds)
@@ -61,7 +61,7 @@ class Settings:
         return self.backend == "triton" or (self.backend == "auto" and has_gpu())
 
     def launcher(self) -> Launcher | None:
-        """What runs the kernels, or None if ONNX Runtime runs the whole model."""
+        """Returns what runs the kernels, or None if ONNX Runtime runs the whole model."""
         if not self.uses_kernels:
             return None
         return choose_launcher() if self.backend == "triton" else usable_gpu()

@@ -17,7 +17,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def staging_folder(destination: Path) -> Iterator[Path]:
-    """A scratch folder on the destination's file system, from which a rename is atomic."""
+    """Makes a scratch folder on the destination's file system, from which a rename is atomic."""
     try:
         if destination.exists() and not destination.is_file():
             raise OSError("it is not a regular file")
@@ -28,7 +28,7 @@ def staging_folder(destination: Path) -> Iterator[Path]:
 
 
 def publish(staged: Path, destination: Path, *, durable: bool = False) -> None:
-    """Move a finished file into place, with the permissions of the one it replaces."""
+    """Moves a finished file into place, with the permissions of the one it replaces."""
     if durable or destination.exists():
         with staged.open("r+b") as file:
             os.fsync(file.fileno())  # A power cut must not cost both the old file and the new.
@@ -38,7 +38,7 @@ def publish(staged: Path, destination: Path, *, durable: bool = False) -> None:
 
 
 def output_path(path: PathLike) -> Path:
-    """Where a write to `path` lands: a symbolic link is followed, not replaced."""
+    """Returns where a write to `path` lands: a symbolic link is followed, not replaced."""
     return Path(path).resolve() if Path(path).is_symlink() else Path(path)
 
 

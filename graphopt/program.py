@@ -32,23 +32,24 @@ class _Decoding(TypedDict, total=False):
 
 
 class Program:
-    """What `graphopt.compile` returns. One Program serves every value of the dynamic sizes."""
+    """`graphopt.compile` returns a Program. One serves every value of the dynamic sizes."""
 
     backend: str
-    """"triton" or "onnxruntime"."""
+    """This is "triton" or "onnxruntime"."""
     device: str
-    """A GPU architecture, "interpreter" or "cpu"."""
+    """This is a GPU architecture, "interpreter" or "cpu"."""
     fallbacks: dict[str, int]
-    """How many nodes of each operator have no kernel, and run in ONNX Runtime."""
+    """This says how many nodes of each operator have no kernel, and run in ONNX Runtime."""
     states: dict[str, str]
-    """For each input that is a past, the output that is its present."""
+    """This maps each input that is a past to the output that is its present."""
     _signature: Signature
     _engine: Engine
     _state: State
     _lock: threading.Lock
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in graph order: torch tensors if any input is one, else NumPy's.
+        """Returns the outputs by name, in graph order: torch tensors if any input is one, else
+        NumPy's.
 
         If the feed has none of the pasts, the Program supplies them, and keeps the presents.
         """
@@ -61,14 +62,14 @@ class Program:
 
     @property
     def state(self) -> dict[str, Any]:
-        """A copy of each past that the next run will get. Empty before the first."""
+        """Returns a copy of each past that the next run will get. Empty before the first."""
         with self._lock:
             return {
                 name: np.array(to_numpy(x), order="C") for name, x in self._state.values.items()
             }
 
     def reset(self, sequences: Iterable[int] | None = None) -> None:
-        """Forget the state, or only that of some sequences in the batch."""
+        """Forgets the state, or only that of some sequences in the batch."""
         with self._lock:
             self._state.reset(sequences)
 
@@ -95,7 +96,8 @@ class Program:
         stop: int | Iterable[int] = (),
         feed: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The tokens that follow a prompt, or each of a batch of prompts, whose lengths may differ.
+        """Returns the tokens that follow a prompt, or each of a batch of prompts, whose lengths may
+        differ.
 
         A temperature of 0 is greedy. A sequence ends with one of `stop`, and repeats that while
         others go on. With `stream`, an iterator gives each step's token, or one for each prompt.

@@ -11,7 +11,9 @@ __all__ = ["assert_equivalent"]
 
 
 def assert_equivalent(a: ModelLike, b: ModelLike | None = None, **settings: Any) -> CheckResult:
-    """Like `graphopt.check`, but a difference raises AssertionError, which says where it begins."""
+    """Works like `graphopt.check`, but a difference raises AssertionError, which says where it
+    begins.
+    """
     __tracebackhide__ = True  # pytest then shows the caller's line.
     result = check(a, b, **settings)
     if not result.ok:

@@ -34,7 +34,7 @@ _FEWEST_RUNS = 5
 
 @dataclass
 class KernelFigures:
-    """Summed over a kernel's launches in one run."""
+    """The figures are summed over a kernel's launches in one run."""
 
     launches: int = 0
     seconds: float = 0
@@ -51,9 +51,9 @@ class Timings:
     shapes: dict[str, list[int]]
     arch: str
     measured: bool
-    """Whether the kernels' times come from a GPU, and not from the cost model."""
+    """This says whether the kernels' times come from a GPU, and not from the cost model."""
     backends: dict[str, float] = field(default_factory=dict)
-    """The median seconds of a run. These are always measured."""
+    """Each backend has the median seconds of a run. These are always measured."""
     kernels: dict[str, KernelFigures] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -114,7 +114,7 @@ def median_seconds(run: Callable[[Any], object], feed: Any, seconds: float) -> f
 
 
 def launches_for(plan: Plan, feed: Mapping[str, Any]) -> Iterator[tuple[Launch, Sizes]]:
-    """Those that the feed's shapes alone determine."""
+    """Yields the launches that the feed's shapes alone determine."""
     sizes, inputs = Sizes(plan.guards), plan.inputs
     given = {n: feed.get(buffer.name, buffer.data) for n, buffer in inputs.items()}
     given |= {n: given[n].transpose(x.layout) for n, x in inputs.items() if x.layout}

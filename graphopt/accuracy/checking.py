@@ -57,7 +57,7 @@ class _Candidate:
     file: Path | None
     backend: Backend
     options: Options | None
-    """Of the rewrites that its backend makes, if that is ours."""
+    """If the backend is graphopt's own, it optimizes with these options."""
     is_other_model: bool
     bundle: Bundle | None = None
 
@@ -233,7 +233,10 @@ def _culprit(
     failing: list[str],
     candidate: _Candidate,
 ) -> tuple[Culprit, str] | None:
-    """With the first wrong value. The model is suspected first, then rewrites, then kernels."""
+    """Returns the culprit and the first wrong value.
+
+    It suspects the model, then rewrites, then kernels.
+    """
     model, options, settings = candidate.load(), candidate.options, candidate.backend.settings
     if options is None:
         return guilty_node(original, values, model, candidate.backend, feed, failing)

@@ -15,7 +15,7 @@ from graphopt.errors import GraphoptError, quote, suggestion
 from graphopt.ir.io.weights import Array
 
 Limit = float | Mapping[str, float] | None
-"""One number, or one for each of some types by their NumPy names."""
+"""This is one number, or one for each of some types by their NumPy names."""
 _RELATIVE_BY_BYTES = {1: 0.25, 2: 2e-2, 4: 1e-3, 8: 1e-6}
 _COARSE = 2e-2
 _CHUNK = 1 << 18
@@ -41,7 +41,7 @@ class Tolerance:
                     raise GraphoptError(f"a tolerance cannot be {number}")
 
     def given_for(self, dtype: np.dtype[Any]) -> list[float | None]:
-        """rtol and atol. In a mapping, the empty name stands for every other type."""
+        """Returns rtol and atol. In a mapping, the empty name stands for every other type."""
         limits = self.rtol, self.atol
         return [x.get(dtype.name, x.get("")) if isinstance(x, Mapping) else x for x in limits]
 
@@ -81,7 +81,10 @@ def is_float(value: Any) -> bool:
 
 
 def distance(got: Any, want: Any) -> float:
-    """The relative error, across float types too. Infinite if the difference has no size."""
+    """Returns the relative error, across float types too.
+
+    Infinite if the difference has no size.
+    """
     if is_float(got) and is_float(want) and got.dtype != want.dtype:
         got, want = got.astype(np.float64), want.astype(np.float64)
     error = compare("", got, want)
@@ -89,7 +92,7 @@ def distance(got: Any, want: Any) -> float:
 
 
 def why_vacuous(runs: Sequence[Any]) -> str:
-    """Why an output with these values says nothing about the model, if it does not."""
+    """Returns why an output with these values says nothing about the model, if it does not."""
     if not all(isinstance(x, np.ndarray) for x in runs):
         return ""
     filled = [x for x in runs if x.size]
@@ -136,7 +139,9 @@ def _compare_floats(name: str, got: Array, want: Array, tolerance: Tolerance) ->
 
 
 def _typical_size(values: Array) -> float:
-    """The root mean square, without the huge fill values of masks, which would hide any error."""
+    """Returns the root mean square, without the huge fill values of masks, which would hide any
+    error.
+    """
     sample = abs(values[:: max(values.size // _CHUNK, 1) | 1].astype(np.float64))
     sample = sample[sample < 1e30]
     return max(math.sqrt(float(np.square(sample).mean())) if sample.size else 0.0, 1e-30)

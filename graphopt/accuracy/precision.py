@@ -20,7 +20,7 @@ _FEWEST_NUDGED = 9
 
 
 def is_coarse(model: ir.Model) -> bool:
-    """Whether it rounds to few bits on its way."""
+    """Says whether it rounds to few bits on its way."""
     return any(
         "Quantize" in node.op_type or (op_of(node) == "Cast" and attr(node, "to") in _HALVES)
         for node in all_nodes(model)
@@ -51,7 +51,7 @@ def widened(value: Any) -> Any:
 
 
 def widened_model(model: ir.Model) -> ir.Model:
-    """In float64 throughout."""
+    """Returns a copy that computes in float64 throughout."""
 
     def change(tensor: Tensor) -> Tensor:
         return (

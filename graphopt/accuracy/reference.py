@@ -34,13 +34,13 @@ class Reference:
         coarse = tolerance.coarse or precision.is_coarse(model)
         self.load, self.tolerance = load, replace(tolerance, coarse=coarse)
         self.backend: Backend | None = None
-        """None for stored results."""
+        """It is None if the results are stored ones."""
         self.failure: Case | None = None
-        """The smallest case that failed in the last check."""
+        """This is the smallest case that failed in the last check."""
         self.got: list[Mapping[str, Any]] = []
-        """The results of the last check, if it failed."""
+        """These are the results of the last check, if it failed."""
         self.amplifies_rounding = False
-        """Whether an output has failed by no more than the model's own noise."""
+        """This says whether an output has failed by no more than the model's own noise."""
         self._names = [value.name or "" for value in model.graph.outputs]
         self._random = _random_outputs(model)
         self._cases: Future[list[Case]] = Future()
@@ -130,7 +130,7 @@ class Reference:
 
     @cached_property
     def _noise(self) -> dict[str, float]:
-        """How far each output moves when every weight and input changes in its last bit."""
+        """Returns how far each output moves when every weight and input changes in its last bit."""
         noise: dict[str, float] = {}
         if self.backend is None or self.backend.title != PLAIN.title:
             return noise

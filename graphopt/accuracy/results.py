@@ -10,21 +10,21 @@ from graphopt.errors import listing, quote
 
 @dataclass(frozen=True)
 class OutputError:
-    """How far one output is from the reference, in the worst of the runs."""
+    """This says how far one output is from the reference, in the worst of the runs."""
 
     name: str
     ok: bool
     absolute: float = 0.0
     relative: float = 0.0
-    """The largest |got - want| / (|want| + the root mean square of want)."""
+    """This is the largest |got - want| / (|want| + the root mean square of want)."""
     cosine: float = 0.0
-    """1 minus the cosine of the angle between the two."""
+    """This is 1 minus the cosine of the angle between the two."""
     problem: str = ""
-    """A difference that has no size, such as one of shape."""
+    """This is a difference that has no size, such as one of shape."""
     proves_nothing: str = ""
-    """Why agreement on this output would be no evidence."""
+    """This says why agreement on this output would be no evidence."""
     note: str = ""
-    """What a further run showed about rounding."""
+    """This is what a further run showed about rounding."""
 
     def __str__(self) -> str:
         size = (
@@ -38,14 +38,14 @@ class OutputError:
 
 @dataclass(frozen=True)
 class Culprit:
-    """Where the results first part."""
+    """A culprit is the place where the results first part."""
 
     kind: str
-    """"node", "rewrite", "kernel" or "bundle"."""
+    """This is "node", "rewrite", "kernel" or "bundle"."""
     name: str
-    """A node's name or else its first output's, a rule's, or a kernel's."""
+    """This is a node's name or else its first output's, a rule's, or a kernel's."""
     nodes: tuple[str, ...]
-    """The nodes that are involved, as messages describe them."""
+    """These are the nodes that are involved, as messages describe them."""
     reason: str
 
     def __str__(self) -> str:
@@ -62,7 +62,7 @@ class CheckResult:
     runs: int
     culprit: Culprit | None = None
     reduced: tuple[str, ...] = ()
-    """The files of the smallest case that still fails, if one was asked for."""
+    """These are the files of the smallest case that still fails, if one was asked for."""
 
     @property
     def ok(self) -> bool:

@@ -60,7 +60,7 @@ class Optimized:
     trace: Trace
     check: CheckResult | None = None
     unchecked: str = ""
-    """Why there is no check, if one was asked for."""
+    """This says why there is no check, if one was asked for."""
     left_out: list[Rewrite] = field(default_factory=list)
 
     def warn_if_unchecked(self) -> None:
@@ -143,7 +143,9 @@ def _optimize_until_right(
 
 
 def _rounding_rules(options: Options) -> set[str]:
-    """Those still on. Folding stays, since it seldom rounds otherwise than the runtime does."""
+    """Returns the rounding rules that are still on, but for folding, which rounds as the runtime
+    does.
+    """
     found = {entry.name for entry in catalog() if entry.exactness == Exactness.ROUNDING.value}
     return found - options.skip - {"fold_constants", "addn_to_reduce_sum"}
 

@@ -15,7 +15,7 @@ from graphopt.files import PathLike, atomic_write
 _PAGE = 4096
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _PADDING_FIELD = 0xD935
-"""The extra field with which Android's zipalign pads."""
+"""This is the extra field with which Android's zipalign pads."""
 _ZIP64_FIELD_BYTES = 20
 
 
@@ -67,6 +67,6 @@ class Archive:
         return entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
     def __getitem__(self, name: str) -> memoryview:
-        """Mapped, not copied."""
+        """Returns a member's bytes, which are mapped and not copied."""
         start = self.start(name)
         return self._memory[start : start + self._entries[name].file_size]

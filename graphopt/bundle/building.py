@@ -40,7 +40,7 @@ _WEIGHT_ALIGNMENT = 256
 
 class Build(NamedTuple):
     targets: dict[str, Any]
-    """What the manifest says of each."""
+    """This says what the manifest says of each."""
     plans: list[Plan]
     before: Census
     lowered: ir.Model
@@ -55,7 +55,7 @@ def build_bundle(
     jobs: int | None = None,
     trace: Trace | None = None,
 ) -> Build:
-    """Rewrites `model`."""
+    """Writes a bundle of the model, which is rewritten on the way."""
     require_triton()
     import triton
 
@@ -105,7 +105,7 @@ def fitting_plans(
 
 
 class _Contents:
-    """The members of a bundle and the files of its dump, as they gather."""
+    """This gathers the members of a bundle, and the files of its dump."""
 
     def __init__(self, other_weights: BinaryIO, pool: CompilePool) -> None:
         self._other_weights, self._pool = other_weights, pool

@@ -43,7 +43,7 @@ def _nearest(bundle: Bundle, gpu: Gpu) -> StoredTarget:
 
 
 def _stored_plan(bundle: Bundle, launcher: Launcher) -> Plan | str:
-    """The bundle's plan, ready to run; or else why it cannot be used."""
+    """Returns the bundle's plan, ready to run; or else why it cannot be used."""
     target = _nearest(bundle, launcher.gpu)
     if not launcher.can_run(target.gpu):
         built = listing([printable(x.folder) for x in bundle.targets])

@@ -31,7 +31,7 @@ from graphopt.runtime.feeds import Port, Signature
 FORMAT = "graphopt-bundle"
 VERSION = 1
 REVISION = 1
-"""Rises when a fault in the kernels is corrected. Code of an earlier revision is compiled again."""
+"""This rises when a fault in the kernels is corrected. Older code is compiled again."""
 MANIFEST, MODEL, WEIGHTS = "manifest.json", "model.onnx", "model.onnx.data"
 _LARGEST_JSON = 256 << 20
 _DAMAGE = (
@@ -55,7 +55,7 @@ class StoredTarget(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """What the build knew besides the graph. With them, the same kernels can be generated again."""
+    """The build knew this besides the graph. With it, the same kernels can be generated again."""
 
     refused: frozenset[str]
     rows: list[Row]
@@ -83,7 +83,7 @@ class Bundle:
                 raise ValueError("it has no target")
 
     def model(self) -> ir.Model:
-        """Its weights stay in the bundle."""
+        """Returns the stored graph, whose weights stay in the bundle."""
         with _reading():
             files = {}
             if WEIGHTS in self._archive:

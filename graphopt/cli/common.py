@@ -25,11 +25,13 @@ class Reply(NamedTuple):
     data: dict[str, Any]
     ok: bool = True
     is_receipt: bool = False
-    """Whether the text only says that the work is done, so that --quiet leaves it out."""
+    """This says whether the text only says that the work is done, so that --quiet leaves it out."""
 
 
 def source_of(arguments: Namespace, path: Path | None = None) -> Source:
-    """The path itself where that will do, since ONNX Runtime can then read the file directly."""
+    """Gives the path itself where that will do,
+    since ONNX Runtime can then read the file directly.
+    """
     path = path or arguments.model
     source = Source(path, arguments.signature)
     ends = Interface(inputs=arguments.inputs, outputs=arguments.outputs)
@@ -60,7 +62,7 @@ def wrote(*paths: Path | None) -> str:
 
 @contextmanager
 def reporting(path: Path | None, output: Path, *inputs: Path | None) -> Iterator[BinaryIO | None]:
-    """Opened before the work, so that a bad path does not waste it."""
+    """Opens the report before the work, so that a bad path does not waste it."""
     if path is None:
         yield None
         return

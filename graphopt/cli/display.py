@@ -20,7 +20,7 @@ _COLOURS = {"red": "1;31", "green": "32", "yellow": "33"}
 
 
 class _Status(logging.Handler):
-    """One line that says what is going on, once the work has lasted long enough to wonder.
+    """This one line says what is going on, once the work has lasted long enough to wonder.
 
     A terminal has the line redrawn; a log file gets a new line now and then.
     """
@@ -87,7 +87,7 @@ def showing_status(*, trace: bool, quiet: bool) -> Iterator[None]:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """The first column to the left, the others to the right."""
+    """Aligns the first column to the left, and the others to the right."""
     cells = [[printable(f"{c:,}" if isinstance(c, int) else str(c)) for c in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(
@@ -97,7 +97,10 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def paint(text: str, colour: str, stream: TextIO | None = None) -> str:
-    """Only on a terminal that is known to take colours. `stream` is standard output by default."""
+    """Colours the text only on a terminal that is known to take colours.
+
+    `stream` defaults to stdout.
+    """
     environment = os.environ
     is_able = environment.get("TERM", "dumb") != "dumb" or "WT_SESSION" in environment
     is_wanted = is_able and not environment.get("NO_COLOR") and (stream or sys.stdout).isatty()

@@ -19,7 +19,7 @@ DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 def run() -> None:
-    """Run as a process of its own, which can do without Python's housekeeping."""
+    """Runs as a process of its own, which can do without Python's housekeeping."""
     # A graph is many small linked objects that live to the end, so collecting only costs time.
     gc.set_threshold(200_000, 50, 1000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most of Unicode.

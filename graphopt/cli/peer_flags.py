@@ -66,7 +66,9 @@ def add_peer_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def peer_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, as the Python calls name them."""
+    """Returns the other tools' options that were given,
+    under the names that the Python calls use.
+    """
     names = ["check_n", *(option for option, _, _ in _FLAGS.values())]
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     return (

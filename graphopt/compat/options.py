@@ -44,7 +44,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
     **dict.fromkeys(("profile", "ort_profile", "merge_ort_profile"), ((False,), _NO_EQUIVALENT)),
 }
-"""For each, the values that ask for nothing besides None, and why no other can be honoured."""
+"""Each option has the values besides None that ask for nothing, and why no other is honoured."""
 
 
 def amended(

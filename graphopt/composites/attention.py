@@ -88,7 +88,7 @@ def _meaning_kept(b: NodeFactory, call: Call, mask: ir.Value) -> ir.Value:
 
 
 def _lowest_value(facts: Facts, mask: ir.Value, depth: int = 0) -> float:
-    """A lower bound of the mask's elements; -inf if there is none to be had."""
+    """Returns a lower bound of the mask's elements; -inf if there is none to be had."""
     tensor = facts.tensor(mask)
     if tensor is not None and 0 < tensor.size <= _MOST_EXAMINED:
         return float(np.nan_to_num(tensor.numpy().min(), nan=-math.inf, neginf=-math.inf))

@@ -30,14 +30,14 @@ _READ = frozenset({"activation", "channels_last", "dilation", "state_channels_la
 class ConvolutionForm(NamedTuple):
     dilation: int
     history: Dim
-    """The length of the state."""
+    """This is the length of the state."""
     silu: bool
     channels_last: bool
     state_channels_last: bool
 
 
 def convolution_form(facts: Facts, node: ir.Node) -> ConvolutionForm | None:
-    """None if a rank is unknown, and for ONNX Runtime's extensions."""
+    """Returns None if a rank is unknown, and for ONNX Runtime's extensions."""
     x, w, past = (facts.shape(optional(node, index)) for index in (0, 1, 3))
     activation, dilation = attr(node, "activation", "none"), attr(node, "dilation", 1)
     others = {name: value for name, value in attrs(node).items() if value and name not in _READ}

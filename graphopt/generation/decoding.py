@@ -16,7 +16,7 @@ from graphopt.runtime.tensors import to_numpy
 
 
 def prompts_of(ids: Any) -> tuple[list[Array], bool]:
-    """Each prompt, and whether they came as a batch."""
+    """Returns each prompt, and whether they came as a batch."""
     ids = to_numpy(ids)
     is_batch = isinstance(ids, Sequence | np.ndarray) and len(ids) > 0 and np.ndim(ids[0]) > 0
     prompts = [np.asarray(to_numpy(prompt)) for prompt in (ids if is_batch else [ids])]
@@ -52,7 +52,7 @@ class Decoder:
         seed: int | None,
         stop: Collection[int],
     ) -> Iterator[Array]:
-        """A token for each prompt at a time. One that has stopped repeats its last.
+        """Yields a token for each prompt at a time. One that has stopped repeats its last.
 
         Only prompts of one length share a batch, since padding would enter a recurrent state.
         """

@@ -16,7 +16,9 @@ from graphopt.ir.symbolic.polynomial import Atom, Dim, product, symbols_of, tota
 class Flops(NamedTuple):
     total: Dim
     uncounted: int
-    """Nodes whose sizes the inputs' do not determine, or that may run any number of times."""
+    """These are nodes whose sizes the inputs' do not determine, or that may run any number of
+    times.
+    """
 
 
 class _Unknown(Exception):

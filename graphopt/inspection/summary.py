@@ -44,20 +44,20 @@ class Summary:
     opsets: dict[str, int]
     inputs: list[Port]
     defaults: int
-    """How many further inputs have a default, and so need not be fed."""
+    """This says how many further inputs have a default, and so need not be fed."""
     outputs: list[Port]
     nodes: int
     operators: dict[str, int]
     parameters: int
     weight_bytes: dict[str, int]
-    """By type."""
+    """The bytes are counted for each type."""
     flops: int | None = None
     flops_at: dict[str, int] | None = None
-    """The dynamic sizes that the count assumes."""
+    """These are the dynamic sizes that the count assumes."""
     flops_formula: str | None = None
     uncounted: int = 0
     fallbacks: list[Fallback] | None = None
-    """None if the model cannot be compiled."""
+    """This is None if the model cannot be compiled."""
     problem: str = ""
 
 

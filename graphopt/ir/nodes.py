@@ -21,7 +21,7 @@ TENSORFLOW_DOMAIN = "graphopt.tensorflow"
 TENSORFLOW_PRODUCER = "graphopt, from TensorFlow"
 
 SORTED_KEY = "graphopt.sorted"
-"""In a ScatterND's metadata: its indices never decrease, as TensorFlow requires of segment ids."""
+"""A ScatterND with this metadata has indices that never decrease, like TensorFlow's segment ids."""
 
 RANDOM_OPS = frozenset(
     {
@@ -37,7 +37,10 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 def op_of(node: ir.Node | None) -> str:
-    """The operator's name. Another domain's operator is qualified, so it never passes for ours."""
+    """Returns the operator's name.
+
+    Another domain's operator is qualified, so it never passes for ours.
+    """
     if node is None:
         return ""
     domain = node.domain
@@ -49,7 +52,7 @@ def is_add_n(node: ir.Node) -> bool:
 
 
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that produces `value`, if it is one of `ops`."""
+    """Returns the node that produces `value`, if it is one of `ops`."""
     node = value.producer() if value is not None else None
     return node if op_of(node) in ops else None
 
@@ -72,7 +75,7 @@ def attribute_of(name: str, value: Any) -> ir.Attr:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
+    """Returns an input that the operator requires."""
     value = node.inputs[index]
     assert value is not None
     return value
@@ -88,7 +91,7 @@ def present(node: ir.Node) -> list[ir.Value]:
 
 
 def use_count(value: ir.Value) -> int:
-    """How often `value` is read, by nodes or as a graph output."""
+    """Returns how often `value` is read, by nodes or as a graph output."""
     return len(uses_of(value)) + value.is_graph_output()
 
 
@@ -107,7 +110,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Every node of `graph` and of the graphs inside it."""
+    """Yields every node of `graph` and of the graphs inside it."""
     for node in graph:
         yield node
         for inner in subgraphs(node):
@@ -115,7 +118,7 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Those of its functions too."""
+    """Yields every node of the model, those of its functions too."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from walk(graph)
 
@@ -125,7 +128,7 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
-    """The values that `graph` itself defines, each once."""
+    """Yields the values that `graph` itself defines, each once."""
     yield from graph.inputs
     yield from (value for value in graph.initializers.values() if not value.is_graph_input())
     for node in graph:
@@ -133,7 +136,7 @@ def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs, and the values that its subgraphs capture from outside."""
+    """Returns the node's inputs, and the values that its subgraphs capture from outside."""
     values = present(node)
     for graph in subgraphs(node):
         inside = set(defined_values(graph))
@@ -142,7 +145,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether two runs may differ. A Dropout may, as soon as it takes a training flag."""
+    """Says whether two runs may differ. A Dropout may, as soon as it takes a training flag."""
     op = op_of(node)
     return op in RANDOM_OPS or (op == "Dropout" and optional(node, 2) is not None)
 
@@ -160,7 +163,7 @@ def opset_of(model: ir.Model) -> int:
 
 
 def describe(node: ir.Node) -> str:
-    """The node as a message names it: by its name, or else by what it produces."""
+    """Returns the node as a message names it: by its name, or else by what it produces."""
     kind = quote(op_of(node))[1:-1]
     if node.name:
         return f"{kind} node {quote(node.name)}"

@@ -12,13 +12,13 @@ UNARY = _names("""
     HardSigmoid HardSwish LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid
     Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
 """)
-"""One input, element by element, keeping the type."""
+"""These take one input, work element by element, and keep its type."""
 
 PREDICATES = _names("IsInf IsNaN")
 BINARY = _names("""
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor
 """)
-"""Two or more inputs that broadcast together, keeping the first one's type."""
+"""These take two or more inputs that broadcast together, and keep the first one's type."""
 
 COMPARISONS = _names("Equal Greater GreaterOrEqual Less LessOrEqual")
 ELEMENTWISE = UNARY | PREDICATES | BINARY | COMPARISONS | {"Cast", "Where"}
@@ -33,4 +33,4 @@ FLAGS = _names("""
     is_causal keepdims largest new_axis noop_with_empty_axes reverse select_last_index
     training_mode upper
 """)
-"""Attributes that must be 0 or 1. Not transA and transB, for which any other number is 1."""
+"""These attributes must be 0 or 1. For transA and transB, any other number means 1."""

@@ -12,7 +12,10 @@ from graphopt.ir.analysis.facts import declared_dtype
 
 
 def find_states(model: ir.Model, given: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The present of each past. Unless they are `given`, their names differ in only that word."""
+    """Returns the present of each past.
+
+    Unless they are `given`, their names differ in only that word.
+    """
     inputs = {x.name or "": x for x in model.graph.inputs if not x.is_initializer()}
     outputs = {x.name or "": x for x in model.graph.outputs}
     if given is None:

@@ -44,7 +44,9 @@ def require_known_opset(model: ir.Model) -> None:
 
 @cache
 def takes(op_type: str, opset: int, dtypes: tuple[ir.DataType | None, ...]) -> bool:
-    """Whether the opset has the operator for inputs of these types, as far as they are known."""
+    """Says whether the opset has the operator for inputs of these types,
+    as far as they are known.
+    """
     schema: Any = schema_of(op_type, opset)
     if schema is None:
         return False

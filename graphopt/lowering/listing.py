@@ -63,7 +63,7 @@ def _declaration(tensor: Tensor) -> str:
 
 
 def _statements(nest: Group, tensor_name: Callable[[int], str]) -> Iterator[str]:
-    """Numbered lines, operands first."""
+    """Yields numbered lines, operands first."""
     names: dict[Scalar, str] = {}
 
     def named(text: str, parts: list[Scalar]) -> str:

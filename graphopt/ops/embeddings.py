@@ -49,12 +49,12 @@ def embedding_bag(
     dim: int | None = None,
     bounds: Bounds = "fatal",
 ) -> Any:
-    """Like torch.nn.functional.embedding_bag. Given lists, one for each table, it returns a list.
+    """Works like torch.nn.functional.embedding_bag.
 
-    A uint8 table is quantized by rows to `bits` bits (8 by default, 4 or 2), and gives float32.
-    With the layout "torch", a row is its codes and then its scale and bias, as torch's prepack
-    functions write them. With "fbgemm" those two come first, as float16; `dim` is the number of
-    codes if padding follows them.
+    Given lists, one for each table, it returns a list. A uint8 table is quantized by rows to `bits`
+    bits (8 by default, 4 or 2), and gives float32. With the layout "torch", a row is its codes and
+    then its scale and bias, as torch's prepack functions write them. With "fbgemm" those two come
+    first, as float16; `dim` is the number of codes if padding follows them.
 
     An index of -1 is a pruned row, which adds nothing. Unless `bounds` is "fatal", another bad
     index reads row 0, and bad offsets are clamped. Float tables have gradients.
@@ -182,12 +182,12 @@ def _model(ports: tuple[str, ...], nodes: tuple[str, ...]) -> ir.Model:
 
 
 class _Members(NamedTuple):
-    """For each index, as the forward pass repaired it."""
+    """These describe each index, as the forward pass repaired it."""
 
     rows: Tensor
     bags: Tensor
     shares: Tensor
-    """0 for one that is pruned or in no bag."""
+    """A share is 0 for an index that is pruned or in no bag."""
 
 
 def _members(lookup: _Lookup, options: _Options) -> _Members:

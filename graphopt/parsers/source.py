@@ -23,7 +23,7 @@ from graphopt.parsers.text import is_binary
 
 
 class Exported(Protocol):
-    """What `torch.onnx.export` returns."""
+    """`torch.onnx.export` returns an object of this kind."""
 
     model: ir.Model
 
@@ -47,12 +47,15 @@ class Source:
 
     @cached_property
     def tensorflow(self) -> tuple[Path, str] | None:
-        """The file and the kind of its message, if this is a TensorFlow model."""
+        """Returns the file and the kind of its message, if this is a TensorFlow model."""
         with about(self.path):
             return find_model(self.path) if self.path else None
 
     def load(self, ends: Ends | None = None) -> ir.Model:
-        """A sorted, valid copy that the caller may change. `ends` is for TensorFlow alone."""
+        """Returns a sorted, valid copy that the caller may change.
+
+        `ends` is for TensorFlow alone.
+        """
         with about(self.path):
             if self.signature is not None and "SavedModel" not in (self.tensorflow or ()):
                 raise GraphoptError("only a TensorFlow SavedModel has signatures")
@@ -70,7 +73,7 @@ class Source:
 
     @property
     def binary_file(self) -> Path | None:
-        """The file, if another runtime can read it without our help."""
+        """Returns the file, if another runtime can read it without our help."""
         try:
             readable = self.path and not self.tensorflow and self.path.is_file()
             return self.path if self.path and readable and is_binary(self.path) else None

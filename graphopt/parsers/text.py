@@ -17,7 +17,10 @@ def is_binary(path: Path) -> bool:
 
 
 def code_of(text: str) -> str:
-    """Without comments. Deep nesting is refused, since one parser would overflow C++'s stack."""
+    """Returns the text without comments.
+
+    Deep nesting is refused, since it would overflow a C++ parser.
+    """
     code, depth = _COMMENTS.sub("", text).lstrip(), 0
     for bracket in re.findall(r"[(){}]", _STRINGS.sub("", code)):
         depth += 1 if bracket in "({" else -1

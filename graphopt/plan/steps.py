@@ -38,22 +38,25 @@ class Guard(NamedTuple):
 
 @dataclass
 class Buffer:
-    """A contiguous tensor in memory. Only a host step's may lack a known type or shape."""
+    """A buffer is a contiguous tensor in memory.
+
+    Only a host step's may lack a known type or shape.
+    """
 
     storage: Storage
     dtype: ir.DataType | None
     shape: Shape | None
     name: str = ""
     data: weights.Tensor | None = None
-    """A weight, or an input's default."""
+    """This is a weight, or an input's default."""
     offset: Dim = 0
-    """In the arena, in bytes."""
+    """The offset is in the arena, and in bytes."""
     layout: tuple[int, ...] | None = None
-    """The Transpose that takes the tensor, as the graph has it, to `shape`."""
+    """This is the Transpose that takes the tensor, as the graph has it, to `shape`."""
     shares: int | None = None
-    """An input, its past, in whose memory a state's present may be written."""
+    """This is an input, its past, in whose memory a state's present may be written."""
     appends: bool = False
-    """Whether kernels write only what follows that past, which must be there first."""
+    """This says whether kernels write only what follows that past, which must be there first."""
 
     @property
     def size(self) -> Dim:
@@ -78,7 +81,7 @@ class Launch:
         return (*self.reads, *self.writes)
 
     def has_flat_grid(self, size: Callable[[Dim], float]) -> bool:
-        """Whether all its programs lie along one axis."""
+        """Says whether all its programs lie along one axis."""
         return size(self.programs) <= widest_grid(self.kernel.num_warps)
 
 
@@ -88,31 +91,34 @@ class Schedule(NamedTuple):
     limit: int | None
     launches: tuple[Launch, ...]
     row: Row | None = None
-    """The tuned table's, if it chose the tiles."""
+    """This is the tuned table's, if it chose the tiles."""
 
 
 @dataclass(frozen=True)
 class KernelStep:
-    """One fused group of nodes."""
+    """This step computes one fused group of nodes."""
 
     general: Launch
-    """Right for any alignment and any size."""
+    """This launch is right for any alignment and any size."""
     schedules: tuple[Schedule, ...]
     """These need every buffer aligned to ALIGNMENT, `small` below SMALL_LIMIT, and a flat grid."""
     measure: Dim
     small: tuple[Dim, ...]
     gemm: Gemm | None = None
-    """The product, if tuned tables can name it. The measure is then its M."""
+    """This is the product, if tuned tables can name it. The measure is then its M."""
     checks: tuple[str, ...] = ()
-    """What each part of a bounds check looks at. It writes its findings, and then its tally."""
+    """This says what each part of a bounds check looks at.
+
+    It writes its findings, and then its tally.
+    """
     origins: tuple[str, ...] = ()
-    """The nodes that it fuses. A bundle keeps neither these nor the notes."""
+    """These are the nodes that it fuses. A bundle keeps neither these nor the notes."""
     notes: tuple[str, ...] = ()
-    """Each fusion that was refused, and why."""
+    """Each note names a fusion that was refused, and the reason."""
 
     @property
     def launches(self) -> list[Launch]:
-        """Of every variant."""
+        """Returns the launches of every variant."""
         return [*(x for schedule in self.schedules for x in schedule.launches), self.general]
 
     @property
@@ -121,7 +127,7 @@ class KernelStep:
 
     @cached_property
     def writes(self) -> tuple[int, ...]:
-        """With the workspaces of split sums."""
+        """These include the workspaces of split sums."""
         return tuple(dict.fromkeys(buffer for x in self.launches for buffer in x.writes))
 
     def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
@@ -137,13 +143,13 @@ class KernelStep:
 
 @dataclass(frozen=True)
 class Fallback:
-    """Nodes that run in ONNX Runtime."""
+    """This step's nodes run in ONNX Runtime."""
 
     model: onnx.ModelProto
     inputs: dict[str, int]
     outputs: dict[str, int]
     reasons: tuple[tuple[str, str], ...]
-    """The operator of each node, and why it has no kernel."""
+    """Each pair has a node's operator, and the reason why it has no kernel."""
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -162,12 +168,15 @@ class Body(NamedTuple):
 
 @dataclass(frozen=True)
 class Control:
-    """An If, whose bodies are its two branches, or a Loop. The host reads the conditions."""
+    """This step is an If, whose bodies are its two branches, or a Loop.
+
+    The host reads the conditions.
+    """
 
     op: str
     operands: tuple[int | None, ...]
     captured: dict[str, int]
-    """What the bodies read from outside, by name."""
+    """This says what the bodies read from outside, by name."""
     bodies: tuple[Body, ...]
     writes: tuple[int, ...]
 
@@ -197,7 +206,7 @@ class Plan:
 
     @property
     def kernel_steps(self) -> Iterator[KernelStep]:
-        """Those of the bodies too."""
+        """Yields the steps that launch kernels, those of the bodies too."""
         for step in self.steps:
             if isinstance(step, KernelStep):
                 yield step
@@ -210,7 +219,7 @@ class Plan:
 
     @property
     def fallback_reasons(self) -> Counter[tuple[str, str]]:
-        """How many nodes fall back, by their operator and the reason."""
+        """Returns how many nodes fall back, by their operator and the reason."""
         return Counter(pair for step in self.fallbacks for pair in step.reasons)
 
     @property

@@ -43,7 +43,7 @@ class PlanWriter:
     def __init__(
         self, weight: Callable[[weights.Tensor], Data], fragment: Callable[[onnx.ModelProto], str]
     ) -> None:
-        """The two store what is not JSON, and say where."""
+        """The two functions store what is not JSON, and say where."""
         self._weight, self._fragment = weight, fragment
 
     def plan(self, plan: Plan) -> Data:

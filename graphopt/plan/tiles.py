@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 
 class Tiles(NamedTuple):
-    """A program's share: `rows` by `columns` elements, or rows of m by columns of n."""
+    """A program's share is `rows` by `columns` elements. In a product, those lie along m and n."""
 
     rows: int
     columns: int
     depth: int = 1
-    """How far one trip of a product's loop goes along k."""
+    """This says how far one trip of a product's loop goes along k."""
     waves: int = 4
     stages: int = 1
     split: int = 1
-    """How many programs share one sum. A later kernel adds up their parts."""
+    """This says how many programs share one sum. A later kernel adds up their parts."""

@@ -24,7 +24,7 @@ _MODELLED = ("Operations", "Bytes", "Modelled µs", "Of the roofline")
 
 @dataclass
 class _Use:
-    """Summed over one kernel's launches in a run."""
+    """The figures are summed over one kernel's launches in a run."""
 
     launch: Launch
     origins: dict[str, None] = field(default_factory=dict)

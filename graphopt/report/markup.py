@@ -15,7 +15,7 @@ _MOST_LISTED = 20
 
 
 class Html(str):
-    """Markup that is not to be escaped again."""
+    """This markup is not to be escaped again."""
 
 
 Content: TypeAlias = "str | int | Iterable[Content] | None"

@@ -20,7 +20,7 @@ _SWEEPS = 4
 
 @dataclass(eq=False)
 class _Slot:
-    """A box, or the room through which a long edge passes a layer."""
+    """A slot is a box, or the room through which a long edge passes a layer."""
 
     layer: int
     width: float = 2.0

@@ -20,9 +20,9 @@ class Point(NamedTuple):
     intensity: float
     rate: float
     share: float
-    """Of the time of all kernels."""
+    """This is its share of the time of all kernels."""
     operand_bytes: int | None
-    """Of a matrix product."""
+    """Only a matrix product has this."""
 
 
 def roofline(gpu: Gpu, points: Sequence[Point]) -> Html:

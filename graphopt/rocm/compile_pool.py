@@ -21,7 +21,7 @@ _PROGRESS_SECONDS = 0.2
 
 class CompilePool:
     def __init__(self, jobs: int | None = None) -> None:
-        """By default, a process for each core that this one may use."""
+        """By default, it starts a process for each core that this one may use."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         context = multiprocessing.get_context("spawn")
         self._pool = ProcessPoolExecutor(min(jobs or cores, _MOST_JOBS), context, _serve_parent)
@@ -35,7 +35,7 @@ class CompilePool:
         self._pool.shutdown(cancel_futures=True)
 
     def order(self, kernel: Kernel, gpu: Gpu) -> bool:
-        """Starts to compile. As a verdict, it hopes that the kernel fits."""
+        """Starts to compile the kernel. As a verdict, it hopes that the kernel fits."""
         if (kernel.name, gpu.arch) not in self._orders:
             self._orders[kernel.name, gpu.arch] = self._pool.submit(build, kernel, gpu)
         return True

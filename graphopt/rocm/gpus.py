@@ -20,17 +20,17 @@ class Gpu:
     wave_size: int
     compute_units: int
     lds_bytes: int
-    """Shared memory for one workgroup."""
+    """This is shared memory for one workgroup."""
     bandwidth: float
-    """The memory's peak, in bytes a second."""
+    """This is the memory's peak, in bytes a second."""
     unit_flops: tuple[float, float, float]
-    """One compute unit's peak on products of 8-bit, 16-bit and 32-bit operands."""
+    """This is one compute unit's peak on products of 8-bit, 16-bit and 32-bit operands."""
     registers: int = 256
-    """32-bit vector registers that one lane can have."""
+    """These are 32-bit vector registers that one lane can have."""
     float32_matrix: bool = False
-    """Whether it has matrix instructions for exact float32."""
+    """This says whether it has matrix instructions for exact float32."""
     float8: Float8 = None
-    """The kind of E4M3 that its matrix instructions multiply and sum in float32."""
+    """This is the kind of E4M3 that its matrix instructions multiply and sum in float32."""
 
     @property
     def backend(self) -> str:
@@ -38,7 +38,7 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        """Tells apart the products of one architecture."""
+        """The name tells apart the products of one architecture."""
         is_usual = self.arch in _KNOWN and _KNOWN[self.arch].compute_units == self.compute_units
         return self.arch if is_usual else f"{self.arch}-{self.compute_units}cu"
 
@@ -68,7 +68,7 @@ GPUS = {
         _described("sm90", 32, 132, 227, None, 3.35, 1979, 989, 67),  # NVIDIA H100
     )
 }
-"""The architectures that the tests compile for. The others take after one of them."""
+"""These are the architectures that the tests compile for. The others take after one of them."""
 
 
 def _like(relative: str, arch: str, units: int, terabytes: float, **changes: Any) -> Gpu:
@@ -130,13 +130,13 @@ DEFAULT_GPU = GPUS["gfx942"]
 
 
 def gpu_like(arch: str, units: int) -> Gpu:
-    """Any GPU. One that has no description borrows that of a cautious relative."""
+    """Describes any GPU. One that has no description borrows that of a cautious relative."""
     relative = "sm90" if arch.startswith("sm") else "gfx90a" if arch[:4] == "gfx9" else "gfx1100"
     return replace(_KNOWN.get(arch, GPUS[relative]), arch=arch, compute_units=units)
 
 
 def gpu_named(text: str, units: int | None = None) -> Gpu:
-    """An architecture or a product. A count of compute units after it overrules `units`."""
+    """Reads an architecture or a product. A count of compute units after it overrules `units`."""
     plain = re.sub(r":(sramecc|xnack)[+-]", "", text.strip().lower())
     name, count = re.fullmatch(r"(.*?)(?:(?::|-(?=\d+cu$))([^:]*?)(?:cu)?)?", plain, re.S).groups()  # type: ignore[union-attr]
     name = re.sub(r"[ _-]", "", name)

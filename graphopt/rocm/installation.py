@@ -40,7 +40,7 @@ class Rocm(NamedTuple):
 class Torch(NamedTuple):
     version: str
     build: str
-    """"rocm", "cuda" or "cpu"."""
+    """This is "rocm", "cuda" or "cpu"."""
     rocm: str | None
 
 
@@ -83,7 +83,7 @@ def _python_headers() -> Path:
 
 
 def missing_build_tool(machine: Machine) -> str | None:
-    """What Triton lacks to compile its launcher, which is C. It looks in these places."""
+    """Returns what Triton lacks to compile its launcher, which is C. It looks in these places."""
     named, path = machine.environment.get("CC"), machine.environment.get("PATH", "")
     if not any(shutil.which(x, path=path) for x in ([named] if named else ["gcc", "clang"])):
         return "a C compiler"

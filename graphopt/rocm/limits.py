@@ -15,7 +15,7 @@ _WIDEST_WAVE = 64
 
 
 def widest_grid(waves: int) -> int:
-    """The most programs along the first axis, if each has this many waves."""
+    """Returns the most programs along the first axis, if each has this many waves."""
     return _MOST_WORK_ITEMS // (waves * _WIDEST_WAVE)
 
 

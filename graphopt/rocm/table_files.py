@@ -63,7 +63,7 @@ def model_table(model: Path) -> Path:
 
 
 def load_table(model: Path | None, given: Iterable[PathLike] = ()) -> Table:
-    """The base table, the model's own and those that are given, merged."""
+    """Returns the base table, the model's own and those that are given, merged."""
     usual = [base_table(), *([model_table(model)] if model and model.stem else [])]
     return Table(tuned_rows([*filter(os.path.isfile, usual), *given]))
 
@@ -113,7 +113,7 @@ def with_architecture(row: Row) -> Row:
 
 
 def rows_to_keep(path: Path) -> list[Row]:
-    """What a table that is about to be rewritten holds."""
+    """Returns what a table that is about to be rewritten holds."""
     rows = read_rows(path) if path.exists() and path.stat().st_size else []
     if any(row.tiles is None for row in rows):
         raise GraphoptError(f"{printable(str(path))}: it is a list of shapes; write another file")
@@ -155,7 +155,10 @@ def _text(path: Path) -> str:
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's cells by column, with its line. Titles and comments may precede the header."""
+    """Yields each row's cells by column, with its line.
+
+    Titles and comments may precede the header.
+    """
     lines = io.StringIO(text, newline=None).readlines()
     filled = [number for number, line in enumerate(lines) if re.search(r"\w", line)]
     headers = (
@@ -224,7 +227,7 @@ def _gemm(n: int, k: int, cells: dict[str, str]) -> Gemm:
 
 
 def _foreign_gemm(n: int, k: int, cells: dict[str, str], file: str, gfx: str) -> tuple[Gemm, bool]:
-    """The product, and whether its kind of float8 is only that of the row's GPU."""
+    """Returns the product, and whether its kind of float8 is only that of the row's GPU."""
     if "dtype_a" in cells:
         return _gemm(n, k, cells), False
     column = next(filter(cells.get, foreign_tables.TYPE_COLUMNS), None)

@@ -22,7 +22,7 @@ _SATURATING_M, _SATURATING_N = 8192, 4096
 
 
 class Gemm(NamedTuple):
-    """A product of [M, K] and [K, N], for any M."""
+    """This is a product of [M, K] and [K, N], for any M."""
 
     n: int
     k: int
@@ -39,20 +39,20 @@ class Gemm(NamedTuple):
 @dataclass(frozen=True)
 class Row:
     gfx: str
-    """Empty in a legacy table, whose rows go by `cu_num` alone."""
+    """This is empty in a legacy table, whose rows go by `cu_num` alone."""
     cu_num: int
     m: int
     gemm: Gemm
     tiles: tuple[int, ...] | None
-    """None if the row only names a shape, as aiter's do."""
+    """This is None if the row only names a shape, as aiter's do."""
     microseconds: float | None = None
     measured: bool = False
     origin: str = field(default="", compare=False)
-    """The file and the line."""
+    """This is the file and the line."""
     notes: tuple[tuple[str, str], ...] = field(default=(), compare=False)
-    """The cells of columns that are not ours."""
+    """These are the cells of columns that are not ours."""
     any_float8: bool = field(default=False, compare=False)
-    """Whether the file names no kind of float8, and so means each GPU's own."""
+    """This says whether the file names no kind of float8, and so means each GPU's own."""
 
     def gemm_on(self, gpu: Gpu) -> Gemm:
         own = float8_of(gpu)
@@ -71,13 +71,16 @@ def float8_of(gpu: Gpu) -> str:
 
 
 def best_rows(rows: Iterable[Row]) -> list[Row]:
-    """One for each key, sorted. A measured row beats a modelled one, and then the fastest wins."""
+    """Returns one row for each key, sorted.
+
+    A measured row beats a modelled one; then the fastest wins.
+    """
     ranked = sorted(rows, key=lambda row: (not row.measured, row.microseconds, row.tiles))
     return sorted({row.key: row for row in reversed(ranked)}.values(), key=lambda row: row.key)
 
 
 def paddings(m: int, n: int) -> list[int]:
-    """The values of M whose rows serve `m`, the best first. These steps are aiter's."""
+    """Returns the values of M whose rows serve `m`, the best first. These steps are aiter's."""
     step = next((step for most, step in _PADDING if m <= most), _WIDEST_PADDING)
     power = _SATURATING_M if m > _SATURATING_M and n > _SATURATING_N else 1 << (m - 1).bit_length()
     return [m, ceil_div(m, step) * step, power]
@@ -90,7 +93,7 @@ class Table:
             self._rows[row.gemm].append(row)
 
     def rows(self, gpu: Gpu, gemm: Gemm) -> dict[int, Row]:
-        """By M. A row that names the architecture hides a legacy one."""
+        """Returns the rows by their M. A row that names the architecture hides a legacy one."""
         return {row.m: row for row in self._rows.get(gemm, ()) if row.suits(gpu)}
 
 
@@ -99,7 +102,7 @@ def lookup(rows: Mapping[int, Row], m: int, n: int) -> Row | None:
 
 
 def boundaries(rows: Iterable[int]) -> Iterator[int]:
-    """Every M after which `lookup` may give another row, and some more."""
+    """Yields every M after which `lookup` may give another row, and some more."""
     yield _SATURATING_M
     for m in rows:
         steps = (1, m // 2, _WIDEST_PADDING, *(step for _, step in _PADDING))

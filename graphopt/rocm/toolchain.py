@@ -29,23 +29,26 @@ _WIDE_LOAD = re.compile(
 
 @dataclass(frozen=True)
 class Kernel:
-    """One Triton function, and how to compile it."""
+    """A kernel is one Triton function, and the way to compile it."""
 
     name: str
     source: str
     parameters: Mapping[str, str]
-    """Triton's type for each, such as "*fp32" or "i32"."""
+    """Each has its type in Triton, such as "*fp32" or "i32"."""
     num_warps: int
     num_stages: int
     promises: bool
-    """Whether the compiler is told that every pointer is 16-byte aligned."""
+    """This says whether the compiler is told that every pointer is 16-byte aligned."""
     wide: bool = False
-    """Whether indices have 64 bits. If not, it is also promised that tensors are under 2 GiB."""
+    """This says whether indices have 64 bits.
+
+    If not, it is also promised that tensors are under 2 GiB.
+    """
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What a compiled kernel takes from the GPU, read from its assembly."""
+    """A compiled kernel takes these from the GPU. They are read from its assembly."""
 
     vgprs: int
     spilled_vgprs: int
@@ -59,7 +62,7 @@ class Resources:
 
 
 class CodeObject(NamedTuple):
-    """A kernel's machine code, and what a launch must give it."""
+    """This is a kernel's machine code, and what a launch must give it."""
 
     image: bytes
     threads: int
@@ -95,7 +98,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def load_function(name: str, source: str, **names: object) -> Any:
-    """The Python function that `source` defines, which sees `tl` and `names`.
+    """Returns the Python function that `source` defines, which sees `tl` and `names`.
 
     Only our own generator's source comes here.
     """
@@ -110,7 +113,7 @@ def load_function(name: str, source: str, **names: object) -> Any:
 
 
 def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
-    """Triton's CompiledKernel. Triton keeps it in its cache on disk."""
+    """Returns Triton's CompiledKernel. Triton keeps it in its cache on disk."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource

@@ -38,9 +38,9 @@ from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import as_result, is_torch, to_numpy, to_torch, torch_type
 
 Watch = Callable[[Launch, Sizes, Work], None]
-"""Is handed each launch, and must do its work."""
+"""A watch is handed each launch, and must do its work."""
 Observer = Callable[[Step, str, Mapping[int, Any]], None]
-"""Is handed each step, the name of its kernel, and its results."""
+"""An observer is handed each step, the name of its kernel, and its results."""
 
 _REMEMBERED_SHAPES = 64
 _LARGEST_STAGED = 1 << 20
@@ -51,14 +51,15 @@ _log = logging.getLogger("graphopt")
 
 @dataclass
 class _Recording:
-    """What is kept for one set of input shapes, in a plan that has only kernels."""
+    """This is kept for one set of input shapes, in a plan that has only kernels."""
 
     sizes: Sizes
     steps: list[KernelStep | Work] | None = None
-    """Made when the shapes come a second time. Kernels at fixed addresses are captured."""
+    """These are made when the shapes come a second time. Kernels at fixed addresses are captured.
+    """
     fixed: dict[int, torch.Tensor] = field(default_factory=dict)
     staged: dict[int, torch.Tensor] = field(default_factory=dict)
-    """A copy, at a fixed address, of each small input that many kernels read, such as a mask."""
+    """Each small input that many kernels read, such as a mask, is copied to a fixed address."""
 
 
 class Executor:
@@ -127,7 +128,10 @@ class Executor:
                     self._stored[number] = self._arena.new_zeros(1, dtype=torch.int64)
 
     def _run_into_callers_graph(self, feed: Mapping[str, Any], donate: bool) -> dict[str, Any]:
-        """Only launches, in memory that belongs to the graph. The host can read nothing now."""
+        """Does nothing but launch, in memory that belongs to the graph.
+
+        The host can read nothing now.
+        """
         if self._fallbacks or self._bodies:
             raise UnsupportedError("a model with a fallback, an If or a Loop cannot be captured")
         for name, value in feed.items():

@@ -41,7 +41,10 @@ class Signature:
         self.ports, self.states = ports, states
 
     def validate(self, feed: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
-        """The feed, with Python numbers and lists made arrays. Arrays are never converted."""
+        """Returns the feed, with Python numbers and lists made arrays.
+
+        Arrays are never converted.
+        """
         if not isinstance(feed, Mapping):
             raise GraphoptError("a feed is a dict from input names to tensors")
         # TensorFlow's tensor "x:0" goes by "x" too.
@@ -104,7 +107,7 @@ def read_feed(path: PathLike) -> dict[str, Array]:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
-    """Like numpy.savez, which cannot take a name such as "file"."""
+    """Works like numpy.savez, which cannot take a name such as "file"."""
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):

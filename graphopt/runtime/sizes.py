@@ -32,7 +32,7 @@ class Sizes:
         return symbols_of(*dims) <= self.symbols.keys()
 
     def learn(self, buffers: Mapping[int, Buffer], values: Mapping[int, Any]) -> None:
-        """Take in the shapes of `values`, and check each guard whose symbols are now known."""
+        """Takes in the shapes of `values`, and checks each guard whose symbols are now known."""
         shaped = [
             (buffers[n], value) for n, value in values.items() if buffers[n].shape is not None
         ]

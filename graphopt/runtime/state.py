@@ -24,10 +24,10 @@ class State:
         self._ports = signature.ports
         self.values: dict[str, Any] = {}
         self._seen: Any = None
-        """For each sequence and each token so far, whether it counts."""
+        """This says, for each sequence and each token so far, whether it counts."""
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs besides the presents."""
+        """Returns the outputs besides the presents."""
         feed = dict(feed)
         batch, length = self._extent(feed)
         seen = self._complete(feed, batch, length)
@@ -55,7 +55,7 @@ class State:
             value[(slice(None),) * self._batch_axis(name) + (chosen,)] = 0
 
     def _extent(self, feed: Mapping[str, Any]) -> tuple[int, int]:
-        """The sequences and the new tokens, by the first input that is no mask."""
+        """Returns the sequences and the new tokens, by the first input that is no mask."""
         shapes = (np.shape(feed[x]) for x in self._ports if x in feed and x != MASK)
         first: tuple[int, ...] = next(filter(None, shapes), ())
         batch, length, *_ = (*first, 1, 1)
@@ -97,12 +97,15 @@ class State:
         return next((n for n, x in enumerate(shape) if isinstance(x, str) and x in batches), 0)
 
     def _dynamic_axes(self, name: str) -> list[int]:
-        """The batch's first, whether or not it is dynamic."""
+        """Returns the batch's axis, whether or not it is dynamic, and then the dynamic ones."""
         shape, batch = self._ports[name].shape or (), self._batch_axis(name)
         return [batch, *(n for n, x in enumerate(shape) if n != batch and not isinstance(x, int))]
 
     def _blank(self, name: str, feed: Mapping[str, Any], batch: int) -> Any:
-        """Zeros. A dynamic size that no other input has is the one that grows."""
+        """Returns a state of zeros.
+
+        A dynamic size that no other input has is the one that grows.
+        """
         named = {
             size: actual
             for other, port in self._ports.items()

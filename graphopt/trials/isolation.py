@@ -15,9 +15,9 @@ Job = Callable[[str], Iterator[T]]
 
 class Ending(NamedTuple, Generic[T]):
     findings: T | None
-    """The last that the job yielded."""
+    """This is the last that the job yielded."""
     accident: str | None = None
-    """How the process was lost, if it was."""
+    """This says how the process was lost, if it was."""
 
 
 def isolated(

@@ -43,11 +43,11 @@ _SETTINGS = Settings("triton", fallback=False)
 class Finding(NamedTuple):
     trial: str
     stage: Stage = "starting"
-    """How far it got."""
+    """This says how far it got."""
     device: str = ""
     kernels: tuple[str, ...] = ()
     error: float | None = None
-    """The largest relative error, or None if nothing was compared."""
+    """This is the largest relative error, or None if nothing was compared."""
     fault: str = ""
 
 
@@ -114,7 +114,7 @@ def _stages(finding: Finding) -> Iterator[Finding]:
 
 
 def _built(trial: Trial, launcher: Launcher, folder: Path) -> tuple[Program, tuple[str, ...]]:
-    """The Program, and the names of the kernels that it will launch."""
+    """Returns the Program, and the names of the kernels that it will launch."""
     model = read_proto(trial.model())
     if trial.way == "bundle":
         (plan,) = build_bundle(model, [launcher.gpu], folder / "trial.gopt", Table(), jobs=1).plans

@@ -13,7 +13,10 @@ from graphopt.rocm.tables import FLOATS, SCALE_BLOCK, Gemm
 
 
 def weight_bits(gemm: Gemm) -> int | None:
-    """Of a product of floats with integer weights, which are packed as MatMulNBits packs them."""
+    """Returns the bits of an integer weight that multiplies floats.
+
+    It is packed as for MatMulNBits.
+    """
     return int(gemm.dtype_b[3:]) if gemm.dtype_a in FLOATS and gemm.dtype_b[:3] == "int" else None
 
 
@@ -25,9 +28,10 @@ def gemm_model(
     rows_a_scale: int = 1,
     zero_points: bool = False,
 ) -> ir.Model:
-    """y = x · wᵀ, times x · vᵀ if the product is paired. Operand `x` has the scales `x_scale`.
+    """Returns y = x · wᵀ, times x · vᵀ if the product is paired.
 
-    `output` is the result's type where x has 8 bits. `rows_a_scale` rows of w share each scale.
+    Operand `x` has the scales `x_scale`. `output` is the result's type where x has 8 bits.
+    `rows_a_scale` rows of w share each scale.
     """
     n, k, blocks = gemm.n, gemm.k, ceil_div(gemm.k, block)
     inputs, nodes = [port("x", gemm.dtype_a, "M", k)], []
@@ -72,7 +76,7 @@ def gemm_model(
 
 
 def _repeated_rows(name: str, rows: int, times: int, columns: int) -> str:
-    """Only views, so the kernel reads the scales where they lie."""
+    """Uses only views, so the kernel reads the scales where they lie."""
     few = ceil_div(rows, times)
     return f"""
         zero = Constant<value_ints = [0]>()  one = Constant<value_ints = [1]>()

@@ -33,7 +33,7 @@ _log = logging.getLogger("graphopt")
 class Tuned(NamedTuple):
     case: TuningCase
     row: Row | None
-    """None if no candidate fits and is right."""
+    """This is None if no candidate fits and is right."""
     is_new: bool
 
 
@@ -99,7 +99,7 @@ def _planner(gemm: Gemm) -> Planner:
 
 
 def _candidates(case: TuningCase) -> Iterator[_Candidate]:
-    """In the cost model's order."""
+    """Yields the candidates in the cost model's order."""
     gpu, gemm, m = case
     (step,) = _planner(gemm).plan(gpu).kernel_steps
     sized = Workload.of_launch(step.general).problem.at(lambda size: typical(size, m))

@@ -21,7 +21,7 @@ class TuningCase(NamedTuple):
 
     @property
     def key(self) -> tuple[str, int, Gemm, int]:
-        """That of its row."""
+        """This is the key of its row in a table."""
         return self.gpu.arch, self.gpu.compute_units, self.gemm, self.m
 
 
@@ -34,12 +34,12 @@ def products_of(plan: Plan, sizes: Sequence[int]) -> Iterator[tuple[TuningCase, 
 
 
 def listed_problems(rows: Sequence[Row], gpus: Sequence[Gpu]) -> list[TuningCase]:
-    """Every shape for each of `gpus`, whichever GPU its row is about."""
+    """Returns every shape for each of `gpus`, whichever GPU its row is about."""
     return list(dict.fromkeys(TuningCase(gpu, x.gemm_on(gpu), x.m) for gpu in gpus for x in rows))
 
 
 def listed_times(rows: Iterable[Row]) -> dict[tuple[str, int, Gemm, int], float]:
-    """The best measured time for each key, to compare with."""
+    """Returns the best measured time for each key, to compare with."""
     timed = [with_architecture(row) for row in rows if row.measured]
     timed.sort(key=lambda row: -(row.microseconds or 0))
     return {row.key: row.microseconds or 0 for row in timed}

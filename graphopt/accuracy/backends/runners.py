@@ -34,9 +34,9 @@ class Backend(NamedTuple):
     open: Callable[[ir.Model, Path | None], Runner]
     """The file, if there is one, holds the model as ONNX Runtime reads it. Neither is changed."""
     draws_alike: bool = True
-    """Whether its random operators give ONNX Runtime's numbers."""
+    """This says whether its random operators give ONNX Runtime's numbers."""
     settings: Settings | None = None
-    """Those of our own pipeline, if it is that."""
+    """These are set only if the backend is graphopt's own pipeline."""
 
 
 def onnx_runtime(level: str = "disable", provider: str = "CPUExecutionProvider") -> Backend:
@@ -46,7 +46,9 @@ def onnx_runtime(level: str = "disable", provider: str = "CPUExecutionProvider")
 
 
 def backend_named(name: str, level: str = "disable") -> Backend:
-    """One of ours, "reference", or a provider of ONNX Runtime, which runs the graph as it is."""
+    """Returns one of ours, "reference", or a provider of ONNX Runtime, which runs the graph as it
+    is.
+    """
     import onnxruntime
 
     if name in OURS:

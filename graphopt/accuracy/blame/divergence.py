@@ -18,7 +18,7 @@ _ROUNDING_BY_BYTES = {1: 0.05, 2: 5e-4, 4: 2e-7, 8: 1e-15}
 class Error(NamedTuple):
     relative: float
     rounding: float
-    """What one operation in the value's type may add."""
+    """This is what one operation in the value's type may add."""
 
     @property
     def is_negligible(self) -> bool:
@@ -37,7 +37,9 @@ class Leap(NamedTuple, Generic[Subject]):
     before: float
     after: float
     unseen: list[Subject]
-    """The steps just before it whose results had nothing to be compared with, the first first."""
+    """These are the steps just before it whose results had nothing to be compared with, the first
+    first.
+    """
 
     def __str__(self) -> str:
         inputs = f"agree within {self.before:.1g}" if self.before else "agree"
@@ -55,7 +57,7 @@ def leaps(
     errors: Mapping[Hashable, Error],
     failing: Collection[Hashable],
 ) -> list[Leap[Subject]]:
-    """In order, on the way to `failing`. If no error leaps, the one that grows most.
+    """Returns the leaps on the way to `failing`, in order, or else the error that grows most.
 
     A difference that a later value is free of again was only another way to the same result.
     """

@@ -50,7 +50,10 @@ def guilty_node(
     feed: Feed,
     failing: Collection[str],
 ) -> tuple[Culprit, str] | None:
-    """With the name of the first value that is wrong. `wanted` has all of the original's values."""
+    """Returns the culprit and the first wrong value's name.
+
+    `wanted` has all the original's values.
+    """
     got = all_values(model, backend, feed)
     partners = dict(_partners(got, wanted))
     errors: dict[Hashable, Error] = {
@@ -80,7 +83,9 @@ def guilty_node(
 
 
 def _partners(got: Values, wanted: Values) -> Iterator[tuple[str, Any]]:
-    """For each value, the original's that it stands for: by its name, or else by its numbers."""
+    """Pairs each value with the original's that it stands for: by its name,
+    or else by its numbers.
+    """
     by_shape = defaultdict(list)
     for value in wanted.values():
         if isinstance(value, np.ndarray) and value.size and value.dtype.kind not in "OSU":
@@ -105,7 +110,7 @@ def _sample(value: Any) -> Any:
 
 
 def _accused(leap: Leap[ir.Node], original: ir.Model, got: Values, partners: Values) -> Culprit:
-    """Of several nodes with nothing to compare between them, one that the original lacks."""
+    """Among nodes with nothing to compare between them, it blames one that the original lacks."""
     twins = {node.name: node for node in original.graph if node.name}
     twins |= {x.name: node for node in original.graph for x in node.outputs if x.name}
     suspects = [x for x in (*leap.unseen, leap.subject) if x is leap.subject or _has_data(x)]
@@ -136,7 +141,7 @@ def _overflows(node: ir.Node, got: Values) -> bool:
 
 
 def _change(node: ir.Node, twin: ir.Node | None) -> str:
-    """How it differs from the original's node of that name."""
+    """Returns how it differs from the original's node of that name."""
     if twin is None or op_of(twin) != op_of(node):
         return f"the original has {quote(op_of(twin))} here" if twin else ""
     ours, theirs = attrs(node), attrs(twin)

@@ -39,19 +39,19 @@ class _Input:
     shape: Shape
     is_sequence: bool
     tables: Shape
-    """The sizes of the axes that its elements index."""
+    """These are the sizes of the axes that its elements index."""
     needs_positive: bool
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What the user asks of the inputs. The rest is made up."""
+    """A spec says what the user asks of the inputs. The rest is made up."""
 
     feed: Mapping[str, Any] = field(default_factory=dict)
     shapes: Shapes = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    """Both ends included."""
+    """A range includes both its ends."""
     seed: int = 0
     runs: int = 2
 
@@ -81,7 +81,7 @@ class InputPlan:
         self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
 
     def attempts(self, run: int) -> Iterator[Feed]:
-        """Feeds for one run, to be tried until the model accepts one."""
+        """Yields feeds for one run, to be tried until the model accepts one."""
         shapes = [described.shape for described in self._inputs]
         has_integers = any(described.dtype.is_integer() for described in self._inputs)
         masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
@@ -190,7 +190,7 @@ def _describe(facts: Facts, value: ir.Value) -> _Input:
 
 
 def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """The nodes that see this value's elements, however they were moved about on the way."""
+    """Yields the nodes that see this value's elements, however they were moved about on the way."""
     pending, seen = [value], {value}
     while pending and len(seen) < _MOST_FOLLOWED:
         for node, index in pending.pop().uses():

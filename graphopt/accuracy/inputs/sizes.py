@@ -20,7 +20,8 @@ _LONGEST_SIDE = 256
 def candidates(
     shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int, masks: Iterable[Dim]
 ) -> Iterator[Sizes]:
-    """Assignments for run 0 or run 1, the most revealing first: different sizes where possible.
+    """Yields assignments for run 0 or run 1, the most revealing first: different sizes where
+    possible.
 
     `masks` are lengths that only masks have, which must cover the new tokens and the cached ones.
     """
@@ -56,7 +57,7 @@ def candidates(
 
 
 def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
-    """Change one size at a time, for as long as that satisfies more of the graph's equalities."""
+    """Changes one size at a time, for as long as that satisfies more of the graph's equalities."""
     broken = _broken(sizes, equalities)
     while broken:
         trials = [
@@ -73,7 +74,9 @@ def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
 
 
 def _suggestions(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> list[int]:
-    """The value that closes the gap if it is linear in `atom`, and rounder values nearby."""
+    """Returns the value that closes the gap if it is linear in `atom`,
+    and rounder values nearby.
+    """
     current = sizes[atom]
     values = [ceil_div(current, unit) * unit for unit in (2, 8, 32)]
     here, there = (_gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))

@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> Reply:
 
 
 def _continuation(tokenizer: Any, prompt: list[int], tokens: list[int], stop: list[int]) -> str:
-    """Decoded after the prompt, since a tokenizer may drop the space that a text begins with."""
+    """Decodes after the prompt, since a tokenizer may drop the space that a text begins with."""
     kept = [token for token in tokens if token not in stop]
     whole, before = tokenizer.decode(prompt + kept), tokenizer.decode(prompt)
     return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(kept)
@@ -78,7 +78,7 @@ def _token(tokenizer: Any, name: str) -> int:
 
 
 def _end_tokens(tokenizer: Any, path: Path) -> list[int]:
-    """As the files beside the tokenizer name them, where there are any."""
+    """Returns the end tokens that the files beside the tokenizer name, if there are any."""
     found: list[Any] = []
     for name in ("generation_config.json", "config.json", "tokenizer_config.json"):
         try:

@@ -40,14 +40,16 @@ class Analysis(Facts):
         self._main = model.graph
         self._positive: dict[Dim, ir.Node] = {}
         self.has_bounds = False
-        """Whether some node has given a lower bound on an input's size."""
+        """This says whether some node has given a lower bound on an input's size."""
         for value in model.graph.inputs:
             if value.is_initializer() and model.ir_version < 4:
                 continue  # Weights had to be listed as inputs then, and are constant.
             self._record(value, Result(declared_dtype(value), declared_shape(value)))
 
     def is_standard(self, node: ir.Node) -> bool:
-        """Whether the node's meaning is known: a standard operator or one of our composites."""
+        """Says whether the node's meaning is known:
+        a standard operator or one of our composites.
+        """
         if node.domain:
             return op_of(node) == node.op_type
         if self._functions and node.op_identifier() in self._functions:
@@ -55,7 +57,7 @@ class Analysis(Facts):
         return schema_of(node.op_type, self.opset) is not None
 
     def is_understood(self, node: ir.Node) -> bool:
-        """Whether it is standard, or one of ONNX Runtime's operators that inference knows."""
+        """Says whether it is standard, or one of ONNX Runtime's operators that inference knows."""
         if self.is_standard(node):
             return True
         is_call = node.op_identifier() in self._functions
@@ -66,7 +68,7 @@ class Analysis(Facts):
             self.infer(node)
 
     def infer(self, node: ir.Node) -> None:
-        """Bring the facts of the node's outputs up to date with those of its inputs."""
+        """Brings the facts of the node's outputs up to date with those of its inputs."""
         bodies = subgraphs(node)
         inputs = [self[value] for value in node.inputs]
         if not bodies and self._seen.get(node) == inputs:
@@ -86,7 +88,7 @@ class Analysis(Facts):
             self._record(output, results[index] if index < len(results) else UNKNOWN)
 
     def rule_out_small_inputs(self) -> dict[Symbol, ir.Node]:
-        """Bound each input size below which a node seen so far would fail. Returns those nodes."""
+        """Bounds each input size below which a node seen so far would fail. Returns those nodes."""
         free = symbols_of(
             *(size for value in self._main.inputs for size in self.shape(value) or ())
         )
@@ -181,7 +183,7 @@ class Analysis(Facts):
         return carried + list(map(Result, map(self.dtype, pieces), stacks))
 
     def trip_count(self, loop: ir.Node) -> Dim | None:
-        """Of a Loop that nothing ends early."""
+        """Returns a Loop's trip count, or None if its condition may end it sooner."""
         (body,), limit = subgraphs(loop), self.dims(loop.inputs[0])
         copy = made_by(body.outputs[0], "Identity") if body.outputs else None
         starts = loop.inputs[1] is None or self.ints(loop.inputs[1]) == (1,)
@@ -206,7 +208,7 @@ class Analysis(Facts):
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
     ) -> list[Result]:
-        """Guess that carried values keep their shapes, and give up each size the body changes."""
+        """Guesss that carried values keep their shapes, and gives up each size the body changes."""
         guessing = self._loop_depth < _DEEPEST_GUESS  # Each level multiplies the work.
         guesses = [Result(self.dtype(v), self.shape(v) if guessing else None) for v in initial]
         self._loop_depth += 1

@@ -31,9 +31,9 @@ class Fact(NamedTuple):
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     data: Data | None = None
-    """The elements of a small integer tensor, flattened."""
+    """These are the elements of a small integer tensor, flattened."""
     tensor: Tensor | None = None
-    """The value itself, if it is a constant."""
+    """This is the value itself, if it is a constant."""
 
 
 UNKNOWN = Fact()
@@ -54,17 +54,19 @@ def declared_dtype(value: ir.Value) -> ir.DataType | None:
 
 
 class Facts:
-    """The table of facts. `infer.Analysis` fills it; everything else only asks."""
+    """This is the table of facts. An `Analysis` fills it, and all other code only asks."""
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.table: dict[ir.Value, Fact] = {}
         self.invalid: dict[ir.Node, str] = {}
-        """Nodes that fail whenever they run, with the reason. Nothing rewrites them."""
+        """These are nodes that fail whenever they run, with the reason. Nothing rewrites them."""
         self.equalities: set[tuple[Dim, Dim]] = set()
-        """Sizes that the graph expects to be equal, though it cannot be proved that they are."""
+        """These are sizes that the graph expects to be equal, though it cannot be proved that they
+        are.
+        """
         self.positive: dict[ir.Node, list[Dim]] = {}
-        """Sizes that are at least 1 in every run where the node succeeds."""
+        """These are sizes that are at least 1 in every run where the node succeeds."""
         self._unnamed: dict[tuple[ir.Value, int], Dim] = {}
         self._arrays: dict[ir.Value, Array] = {}
 
@@ -82,7 +84,7 @@ class Facts:
             self.table.pop(output, None)
 
     def unnamed_size(self, value: ir.Value, axis: int) -> Dim:
-        """A symbol for one size of one value, equal to nothing else."""
+        """Returns a symbol for one size of one value, equal to nothing else."""
         if (value, axis) not in self._unnamed:
             self._unnamed[value, axis] = symbol(len(self._unnamed))
         return self._unnamed[value, axis]
@@ -105,7 +107,9 @@ class Facts:
         return all_ints(self[value].shape)
 
     def is_float(self, value: ir.Value | None) -> bool:
-        """Whether the value has one of the four float types that ordinary operators compute in."""
+        """Says whether the value has one of the four float types that ordinary operators compute
+        in.
+        """
         return self[value].dtype in FLOATS
 
     def is_integer(self, value: ir.Value | None) -> bool:
@@ -116,7 +120,7 @@ class Facts:
         return self[value].tensor
 
     def array(self, value: ir.Value | None) -> Array | None:
-        """A constant's values. This reads a weight, so ask only when the values matter."""
+        """Returns a constant's values. This reads a weight, so ask only when the values matter."""
         tensor = self[value].tensor
         if value is None or tensor is None:
             return None
@@ -127,7 +131,9 @@ class Facts:
         return array
 
     def dims(self, value: ir.Value | None) -> Shape | None:
-        """The elements of a small integer tensor, if each is known as a number or a symbol."""
+        """Returns the elements of a small integer tensor,
+        if each is known as a number or a symbol.
+        """
         data = self[value].data
         return None if data is None or None in data else data  # type: ignore[return-value]
 
@@ -135,7 +141,9 @@ class Facts:
         return all_ints(self[value].data)
 
     def fill(self, value: ir.Value | None, depth: int = 0) -> np.generic | None:
-        """The number that every element has, bit for bit, however the tensor was spread out."""
+        """Returns the number that every element has, bit for bit, however the tensor was spread
+        out.
+        """
         dtype, _, _, tensor = self[value]
         if tensor is not None:
             return self._uniform(value, tensor)
@@ -150,7 +158,7 @@ class Facts:
         return np.array(number).astype(dtype.numpy()).flat[0] if dtype and exact else None
 
     def scalar(self, value: ir.Value | None) -> float | None:
-        """The value of a numeric constant with one element."""
+        """Returns the value of a numeric constant with one element."""
         tensor = self[value].tensor
         if tensor is None or tensor.size != 1 or (fill := self._uniform(value, tensor)) is None:
             return None

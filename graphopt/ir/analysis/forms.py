@@ -44,7 +44,9 @@ def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 
 def int_list(facts: Facts, node: ir.Node, name: str, index: int) -> tuple[int, ...] | None:
-    """A list that was attribute `name` and later became input `index`; empty if left out."""
+    """Returns a list that was attribute `name` and later became input `index`;
+    empty if left out.
+    """
     value = optional(node, index)
     return tuple(attr(node, name, ())) if value is None else facts.ints(value)
 
@@ -78,7 +80,7 @@ def softmax_axes(facts: Facts, node: ir.Node) -> tuple[int, ...] | None:
 
 
 def shape_range(node: ir.Node, rank: int) -> range:
-    """The axes that a Shape node reports."""
+    """Returns the axes that a Shape node reports."""
     return range(rank)[attr(node, "start", 0) : attr(node, "end")]
 
 
@@ -96,7 +98,7 @@ def split_sizes(facts: Facts, node: ir.Node) -> Shape | None:
 
 
 class Cut(NamedTuple):
-    """What a Slice asks of one axis, before clamping."""
+    """A cut is what a Slice asks of one axis, before clamping."""
 
     start: Dim | None
     end: Dim | None
@@ -104,7 +106,7 @@ class Cut(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The elements that a Slice takes from one axis."""
+    """A span is the elements that a Slice takes from one axis."""
 
     start: Dim
     size: Dim
@@ -112,7 +114,7 @@ class Span(NamedTuple):
 
 
 def slice_cuts(facts: Facts, node: ir.Node) -> dict[int, Cut] | None:
-    """By axis. Axes are non-negative if the rank is known."""
+    """Returns the cut of each axis. Axes are non-negative if the rank is known."""
     if len(node.inputs) == 1:
         starts, ends = attr(node, "starts"), attr(node, "ends")
     else:
@@ -150,7 +152,7 @@ def slice_spans(facts: Facts, node: ir.Node) -> dict[int, Span] | None:
 
 
 def pad_amounts(facts: Facts, node: ir.Node) -> list[tuple[Dim | None, Dim | None]] | None:
-    """Before and after, for every axis."""
+    """Returns the padding before and after every axis."""
     pads = attr(node, "pads") if len(node.inputs) == 1 else _elements(facts, node.inputs[1])
     axes, rank = int_list(facts, node, "axes", 3), facts.rank(node.inputs[0])
     if pads is None or axes is None or (axes and rank is None):
@@ -164,7 +166,7 @@ def pad_amounts(facts: Facts, node: ir.Node) -> list[tuple[Dim | None, Dim | Non
 
 
 def pad_fill(facts: Facts, node: ir.Node) -> float | None:
-    """The padding value, if the mode is constant."""
+    """Returns the padding value, if the mode is constant."""
     if attr(node, "mode", "constant") != "constant":
         return None
     value = optional(node, 2)
@@ -173,7 +175,7 @@ def pad_fill(facts: Facts, node: ir.Node) -> float | None:
 
 @dataclass(frozen=True)
 class ResizeInputs:
-    """Resize's inputs by role. An empty tensor counts as left out, as opset 11 needs."""
+    """These are Resize's inputs by role. An empty tensor counts as left out, as opset 11 needs."""
 
     roi: ir.Value | None
     scales: ir.Value | None
@@ -205,7 +207,7 @@ def resize_axes(node: ir.Node, rank: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution or a pooling steps over the spatial axes."""
+    """A window says how a convolution or a pooling steps over the spatial axes."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -232,7 +234,7 @@ def window(node: ir.Node, spatial: int) -> Window:
 
 
 def _elements(facts: Facts, value: ir.Value | None) -> Data | None:
-    """A vector's elements, as far as they are known, if its length is."""
+    """Returns a vector's elements, as far as they are known, if its length is."""
     data, shape = facts[value].data, facts.static_shape(value)
     if data is None and shape is not None and len(shape) == 1 and shape[0] <= 64:
         return (None,) * shape[0]
@@ -240,7 +242,7 @@ def _elements(facts: Facts, value: ir.Value | None) -> Data | None:
 
 
 def _clamped(index: Dim, size: Dim, first: int, last: Dim) -> Dim:
-    """A Slice bound, counted from the front and kept within [first, last]."""
+    """Returns a Slice bound, counted from the front and kept within [first, last]."""
     if isinstance(index, int) and abs(index) >= _BEYOND_ANY_SIZE:
         return last if index > 0 else _within(first, first, last)
     if index == 0 and last == size:  # Holds even where `size >= 0` cannot be proved.

@@ -15,7 +15,10 @@ from graphopt.ir.symbolic.polynomial import Dim
 
 
 class Result(NamedTuple):
-    """What a function finds out about one output. A size of None gets a symbol of its own."""
+    """A result is what inference finds out about one output.
+
+    A size of None gets a symbol of its own.
+    """
 
     dtype: ir.DataType | None = None
     shape: Sequence[Dim | None] | None = None
@@ -50,7 +53,7 @@ def broadcast_shapes(facts: Facts, *shapes: Shape | None) -> Shape | None:
 
 
 def unify(facts: Facts, a: Dim, b: Dim) -> Dim:
-    """The better known of two sizes that an operator requires to be equal."""
+    """Returns the better known of two sizes that an operator requires to be equal."""
     if a == b:
         return a
     if isinstance(a - b, int):
@@ -60,7 +63,7 @@ def unify(facts: Facts, a: Dim, b: Dim) -> Dim:
 
 
 def data_array(fact: Fact) -> Array | None:
-    """A small tensor's elements as an array of objects, for NumPy to rearrange."""
+    """Returns a small tensor's elements as an array of objects, for NumPy to rearrange."""
     shape = all_ints(fact.shape)
     if fact.data is None or shape is None:
         return None

@@ -30,7 +30,7 @@ class Names:
 
 
 def make_names_unique(model: ir.Model, names: Names) -> None:
-    """Rename inner values that share a name with another, so that any value can move outward."""
+    """Renames inner values that share a name with another, so that any value can move outward."""
     seen: set[str] = set()
     for graph in all_graphs(model.graph):
         for value in list(defined_values(graph)):
@@ -41,7 +41,10 @@ def make_names_unique(model: ir.Model, names: Names) -> None:
 
 
 def small_tensor_key(tensor: Tensor) -> Hashable | None:
-    """Equal for tensors with the same bits. Large ones, which would have to be read, have none."""
+    """Returns a key that tensors with the same bits share.
+
+    Large ones have none, so they are not read.
+    """
     if isinstance(tensor, SparseTensor) or tensor.dtype == ir.DataType.STRING:
         return None
     if tensor.nbytes > SMALL_BYTES:
@@ -55,13 +58,15 @@ def is_weight(value: ir.Value) -> bool:
 
 
 def can_become_output(new: ir.Value, old: ir.Value) -> bool:
-    """Whether `new` can take over the graph output `old`, name and all, with no node between."""
+    """Says whether `new` can take over the graph output `old`, name and all,
+    with no node between.
+    """
     producer = new.producer()
     return producer is not None and producer.graph is old.graph and not new.is_graph_output()
 
 
 def take_over(old: ir.Value, new: ir.Value, *, name: bool) -> None:
-    """Make everything that reads `old` read `new`, which may inherit its name and description."""
+    """Makes everything that reads `old` read `new`, which may inherit its name and description."""
     if name or old.is_graph_output():
         old.name, new.name = new.name, old.name
         new.doc_string = old.doc_string
@@ -79,7 +84,7 @@ def is_dead(node: ir.Node) -> bool:
 
 
 def detach(node: ir.Node) -> list[ir.Value]:
-    """Make the node, and the nodes inside it, read nothing. Returns what they read."""
+    """Makes the node, and the nodes inside it, read nothing. Returns what they read."""
     values = present(node)
     node.resize_inputs(0)
     for graph in subgraphs(node):
@@ -89,7 +94,7 @@ def detach(node: ir.Node) -> list[ir.Value]:
 
 
 def remove_dead(candidates: Iterable[ir.Node | None], facts: Facts) -> None:
-    """Remove the candidates that are dead, and then whatever only they read."""
+    """Removes the candidates that are dead, and then whatever only they read."""
     pending = list(candidates)
     while pending:
         node = pending.pop()
@@ -100,5 +105,5 @@ def remove_dead(candidates: Iterable[ir.Node | None], facts: Facts) -> None:
 
 
 def is_output_stub(node: ir.Node) -> bool:
-    """Whether the node may exist only because a graph output needs a producer of its own."""
+    """Says whether the node may exist only because a graph output needs a producer of its own."""
     return op_of(node) in ("Identity", "Constant") and node.outputs[0].is_graph_output()

@@ -89,7 +89,10 @@ class NodeFactory:
         return values
 
     def like(self, node: ir.Node, *inputs: ir.Value | None, **changes: Any) -> ir.Value:
-        """The same operator as `node` on other inputs. An attribute changed to None is dropped."""
+        """Makes the same operator as `node` on other inputs.
+
+        An attribute changed to None is dropped.
+        """
         return self.make(node.op_type, inputs, attrs(node) | changes, domain=node.domain)[0]
 
     def adopt(self, node: ir.Node) -> None:
@@ -108,7 +111,7 @@ class NodeFactory:
             return self.weight(ir.Tensor(np.array(values).astype(dtype.numpy()), dtype))
 
     def weight(self, tensor: Tensor, stem: str | None = None) -> ir.Value:
-        """An initializer of the current graph. Small equal ones are shared."""
+        """Makes an initializer of the current graph. Small equal ones are shared."""
         key = small_tensor_key(tensor)
         if key is not None and (known := self._constants.get((self.graph, key))):
             return known

@@ -14,7 +14,7 @@ from graphopt.ir.symbolic.polynomial import product
 def with_axes(
     b: NodeFactory, op: str, x: ir.Value, axes: Sequence[int], **attributes: int
 ) -> ir.Value:
-    """Squeeze, Unsqueeze or a reduction."""
+    """Makes a Squeeze, an Unsqueeze or a reduction."""
     if b.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
         return b.op(op, x, b.constant(axes), **attributes)
     return b.op(op, x, axes=list(axes), **attributes)
@@ -49,7 +49,9 @@ def clip(b: NodeFactory, x: ir.Value, low: float | None, high: float | None) -> 
 
 
 def constant_target(source: Shape | None, shape: Shape) -> list[int] | None:
-    """A Reshape target, with 0 and -1, that gives `shape` for every size, empty ones included."""
+    """Returns a Reshape target, with 0 and -1, that gives `shape` for every size, empty ones
+    included.
+    """
     target = []
     for axis, size in enumerate(shape):
         if isinstance(size, int) and size > 0:
@@ -65,7 +67,7 @@ def constant_target(source: Shape | None, shape: Shape) -> list[int] | None:
 
 
 def reshape_to(b: NodeFactory, x: ir.Value, shape: Shape) -> ir.Value | None:
-    """`x` in a shape with as many elements, by at most one node and no shape arithmetic."""
+    """Returns `x` in a shape with as many elements, by at most one node and no shape arithmetic."""
     source = b.shape(x)
     if source == shape:
         return x
@@ -95,5 +97,5 @@ def _added_unit_axes(short: Shape, long: Shape) -> list[int] | None:
 
 
 def size_along(b: NodeFactory, x: ir.Value, axis: int) -> ir.Value:
-    """One size of `x`, as a vector of one."""
+    """Returns one size of `x`, as a vector of one."""
     return b.Gather(b.Shape(x), b.constant([axis]))

@@ -48,7 +48,9 @@ _KERNEL_ONLY = frozenset({"Div", "Gather", "Mod", "Slice"})
 
 
 def evaluate(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
-    """A tensor for each output that has a name, or None if the node cannot be trusted to fold."""
+    """Returns a tensor for each output that has a name, or None if the node cannot be trusted to
+    fold.
+    """
     dtype, shape = facts.dtype(node.outputs[0]), facts.static_shape(node.outputs[0])
     tensors = [tensor for value in reads(node) if (tensor := facts.tensor(value)) is not None]
     kernel = KERNELS.get(node.op_type)
@@ -64,7 +66,7 @@ def evaluate(facts: Facts, node: ir.Node) -> list[Tensor | None] | None:
 
 
 def _is_bounded(facts: Facts, node: ir.Node) -> bool:
-    """Whether a few bytes of input are sure not to ask for endless time or memory."""
+    """Says whether a few bytes of input are sure not to ask for endless time or memory."""
     if not subgraphs(node):
         return (
             node.op_type not in _SIZED_BY_VALUES or facts.static_shape(node.outputs[0]) is not None
@@ -146,7 +148,7 @@ def _attempt(
 
 
 def _fits(facts: Facts, values: list[ir.Value], arrays: list[Array]) -> bool:
-    """Whether an answer has the types and the static sizes that inference expects."""
+    """Says whether an answer has the types and the static sizes that inference expects."""
     for value, array in zip(values, arrays):
         dtype, shape, *_ = facts[value]
         is_text = array.dtype.kind in "OSU"

@@ -23,7 +23,7 @@ from graphopt.ir.nodes import attr
 class Recipe(NamedTuple):
     compute: Callable[..., Array]
     arity: int | None = None
-    """How many inputs it takes; all of them if None."""
+    """This says how many inputs it takes; all of them if None."""
 
 
 Kernel = Callable[[Facts, ir.Node, tuple[int, ...]], "Recipe | None"]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphopt.ir.io.weights import WeightFile
 
 ANNOTATION_KEY = "quant_parameter_tensor_names"
-"""Where `onnx_ir` keeps a value's quantization annotation, in its `meta`."""
+"""This is where `onnx_ir` keeps a value's quantization annotation, in its `meta`."""
 
 _EXTRAS_KEY = "graphopt.extras"
 
@@ -19,9 +19,9 @@ _EXTRAS_KEY = "graphopt.extras"
 @dataclass
 class Extras:
     path: Path | None = None
-    """The file that the model came from."""
+    """This is the file that the model came from."""
     weight_files: list[WeightFile] = field(default_factory=list)
-    """The external data files that it came with."""
+    """These are the external data files that it came with."""
     training_info: list[onnx.TrainingInfoProto] = field(default_factory=list)
 
 
@@ -34,14 +34,14 @@ def set_extras(model: ir.Model, extras: Extras) -> None:
 
 
 def copy_model(model: ir.Model) -> ir.Model:
-    """An independent graph over the same tensors."""
+    """Returns an independent graph over the same tensors."""
     copy = model.clone()
     set_extras(copy, extras_of(model))
     return copy
 
 
 class VerbatimType(ir.OpaqueType):
-    """A type with a map in it, carried as its TypeProto."""
+    """This carries a type with a map in it, as its TypeProto."""
 
     def __init__(self, proto: onnx.TypeProto) -> None:
         super().__init__(domain="ai.onnx.ml", name="map")

@@ -53,7 +53,7 @@ def save(model: ir.Model, path: PathLike, inline_limit: int | None = None) -> No
 def staged(
     model: ir.Model, path: PathLike, inline_limit: int | None = None
 ) -> Iterator[StagedModel]:
-    """Write the model beside `path`, where it can be tried out before `commit` moves it there.
+    """Writes the model beside `path`, where it can be tried out before `commit` moves it there.
 
     Weights of more than `inline_limit` bytes in all get a file of their own.
     """
@@ -63,14 +63,14 @@ def staged(
 
 
 def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
-    """Write the model into a private folder, for a runtime to load."""
+    """Writes the model into a private folder, for a runtime to load."""
     with progress.listening(lambda *_: None):  # It is a detail of some other stage.
         limit = 0 if separate_weights else None
         return StagedModel(model, folder, folder / "model.onnx", limit).path
 
 
 class StagedModel:
-    """A model file, and its weights file if it has one, written but not yet in place."""
+    """A staged model's files are written, but not yet in place."""
 
     def __init__(
         self, model: ir.Model, folder: Path, destination: Path, inline_limit: int | None
@@ -90,7 +90,7 @@ class StagedModel:
             self._write_inline(model)
 
     def commit(self) -> None:
-        """Move the weights into place under a name that nothing uses, then the model."""
+        """Moves the weights into place under a name that nothing uses, then the model."""
         if self._weights_name is None:
             self._publish_model()
             return
@@ -106,7 +106,7 @@ class StagedModel:
         _freeing(self._destination, lambda: publish(self.path, self._destination))
 
     def _write_inline(self, model: ir.Model) -> None:
-        """Write the graph's message, and append each large initializer's bytes straight to it."""
+        """Writes the graph's message, and appends each large initializer's bytes straight to it."""
         weights = [v.const_value for v in model.graph.initializers.values() if v.const_value]
         dense = [tensor for tensor in weights if not isinstance(tensor, SparseTensor)]
         # The serializer reaches the main graph's initializers first, in order.
@@ -175,7 +175,7 @@ class StagedModel:
         return next(n for n in names if not os.path.lexists(self._destination.with_name(n)))
 
     def _is_superseded(self, weights: Path) -> bool:
-        """Whether `weights` belongs to the model being replaced, and not to the input too."""
+        """Says whether `weights` belongs to the model being replaced, and not to the input too."""
         if not self._destination.is_file() or weights.is_symlink():
             return False
         source = self._extras.path
@@ -188,7 +188,7 @@ class StagedModel:
         return small and weights.name.encode() in self._destination.read_bytes()
 
     def _move_weights(self, weights: Path, usual: Path) -> None:
-        """Give the weights their usual name, by steps that each leave a whole model on disk."""
+        """Gives the weights their usual name, by steps that each leave a whole model on disk."""
         copy = self.path.with_name(usual.name)
         for message in self._external:
             message.external_data[0].value = usual.name

@@ -15,7 +15,7 @@ from graphopt.ir.nodes import defined_values
 from graphopt.ir.onnx_ir_internals import meta_of, metadata_props_of
 
 PlaceData = Callable[[onnx.TensorProto, Tensor], bool]
-"""May store a tensor's bytes outside the message; says whether it did."""
+"""It may store a tensor's bytes outside the message, and says whether it did."""
 
 _Kind = ir.AttributeType
 
@@ -27,7 +27,10 @@ def to_proto(model: ir.Model, place_data: PlaceData | None = None) -> onnx.Model
 def fragment_to_proto(
     model: ir.Model, nodes: Sequence[ir.Node], weights: Sequence[ir.Value]
 ) -> onnx.ModelProto:
-    """Some of a model's nodes and initializers as a model. The caller adds inputs and outputs."""
+    """Returns some of a model's nodes and initializers as a model.
+
+    The caller adds inputs and outputs.
+    """
     serializer, proto = _Serializer(None), onnx.ModelProto(ir_version=model.ir_version)
     proto.graph.name = "fragment"
     _opsets(proto, model.opset_imports)
@@ -178,7 +181,7 @@ class _Serializer:
 
 
 def _is_described(value: ir.Value) -> bool:
-    """Whether the value has more to say than its name and its tensor already do."""
+    """Says whether the value has more to say than its name and its tensor already do."""
     if not value.name:
         return False
     if value.doc_string or metadata_props_of(value):
@@ -222,5 +225,7 @@ def _encoded(text: str | bytes) -> bytes:
 
 
 def outline_of(model: ir.Model) -> onnx.ModelProto:
-    """The model without the bytes of its large tensors, to tell cheaply whether it has changed."""
+    """Returns the model without the bytes of its large tensors, to tell cheaply whether it has
+    changed.
+    """
     return to_proto(model, lambda _, tensor: stored_bytes(tensor) > SMALL_BYTES)

@@ -31,7 +31,10 @@ _HELD: weakref.WeakSet[WeightFile] = weakref.WeakSet()
 
 
 class WeightFile:
-    """A file that tensors point into. Held open, it outlives being renamed over or deleted."""
+    """Tensors point into this file.
+
+    Since it is held open, it outlives being renamed over or deleted.
+    """
 
     def __init__(
         self, path: Path, *, hold: bool = True, window: tuple[int, int] | None = None
@@ -91,7 +94,7 @@ def let_go_of(path: Path) -> None:
 
 
 class _Deferred(TensorBase):
-    """A tensor that knows its type and shape, and leaves `numpy` to its subclass."""
+    """This tensor knows its type and shape, and leaves `numpy` to its subclass."""
 
     def __init__(self, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__()
@@ -129,7 +132,7 @@ class _Deferred(TensorBase):
 
 
 class FileTensor(_Deferred):
-    """Raw little-endian bytes at an offset of a model or weights file."""
+    """This tensor is raw little-endian bytes, at an offset of a model or weights file."""
 
     def __init__(
         self, file: WeightFile, offset: int, dtype: ir.DataType, shape: Sequence[int]
@@ -151,7 +154,7 @@ class FileTensor(_Deferred):
 
 
 class ProtoTensor(_Deferred):
-    """A tensor inside a TensorProto, which is never changed and is saved as it came."""
+    """This tensor lies in a TensorProto, which is never changed and is saved as it came."""
 
     def __init__(self, proto: onnx.TensorProto) -> None:
         super().__init__(ir.DataType(proto.data_type), proto.dims)
@@ -165,7 +168,7 @@ class ProtoTensor(_Deferred):
 
 
 class SparseTensor(_Deferred):
-    """A sparse initializer or attribute. It reads as dense, and is saved as sparse."""
+    """This is a sparse initializer or attribute. It reads as dense, and is saved as sparse."""
 
     def __init__(self, values: Tensor, indices: Tensor, shape: Sequence[int]) -> None:
         super().__init__(values.dtype, shape)
@@ -182,7 +185,10 @@ class SparseTensor(_Deferred):
 
 
 class DerivedTensor(_Deferred):
-    """A recipe over other tensors. Nothing is kept, so memory holds one weight at a time."""
+    """This tensor is a recipe over others.
+
+    Nothing is kept, so memory holds one weight at a time.
+    """
 
     def __init__(
         self,
@@ -207,7 +213,7 @@ def derive(
     dtype: ir.DataType,
     shape: Sequence[int],
 ) -> Tensor:
-    """`recipe(*sources)`: computed now if it is small, else when it is saved or read."""
+    """Returns `recipe(*sources)`: computed now if it is small, else when it is saved or read."""
     tensor = DerivedTensor(recipe, sources, dtype, shape)
     if tensor.nbytes <= SMALL_BYTES or tensor.depth > _DEEPEST_RECIPE:
         return ir.Tensor(np.array(tensor.numpy()), dtype)
@@ -226,14 +232,14 @@ def dims_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """Roughly what the tensor adds to a file."""
+    """Returns roughly what the tensor adds to a file."""
     if isinstance(tensor, SparseTensor):
         return stored_bytes(tensor.values) + stored_bytes(tensor.indices)
     return 16 * tensor.size if tensor.dtype == ir.DataType.STRING else tensor.nbytes
 
 
 def chunks(tensor: Tensor) -> Iterator[bytes | memoryview]:
-    """The tensor's raw bytes, in pieces small enough not to count as memory."""
+    """Yields the tensor's raw bytes, in pieces small enough not to count as memory."""
     if isinstance(tensor, FileTensor):
         size = tensor.nbytes
         for start in range(0, size, CHUNK_BYTES):

@@ -34,7 +34,7 @@ class ShapeConflict(Exception):
 
 
 class Symbol(Atom):
-    """A size that is known only at run time. It may be as little as `low`, which is usually 0."""
+    """A symbol is a size that is known only at run time. Its least value, `low`, is usually 0."""
 
     __slots__ = ("label", "name")
 
@@ -50,13 +50,13 @@ class Symbol(Atom):
 
 
 def declarable(size: Dim) -> int | str | None:
-    """As a model's file can state it."""
+    """Returns the size as a model's file can state it."""
     atom = atom_of(size)
     return size if isinstance(size, int) else atom.name if isinstance(atom, Symbol) else None
 
 
 def plainly(text: object) -> str:
-    """For a person to read: without the marks that tell a bounded symbol from a free one."""
+    """Removes the marks that tell a bounded symbol from a free one, for a person to read."""
     return re.sub(r"(?<=[\w'])!\d+", "", str(text))
 
 
@@ -71,7 +71,7 @@ def spelled_shape(shape: Shape | None) -> str:
 
 
 class Operation(Atom):
-    """A function of other sizes that is not a polynomial."""
+    """An operation is a function of other sizes that is not a polynomial."""
 
     __slots__ = ("function",)
 
@@ -90,24 +90,24 @@ def symbol(name: str | int) -> Expr:
 
 
 def operands(dim: Dim, function: Callable[..., Dim]) -> Shape | None:
-    """The arguments of `dim`, if it is exactly a call of `function`."""
+    """Returns the arguments of `dim`, if it is exactly a call of `function`."""
     atom = atom_of(dim)
     return atom.args if isinstance(atom, Operation) and atom.function is function else None
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` can be proved."""
+    """Says whether `a <= b` can be proved."""
     return a == b or is_nonnegative(b - a)
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """Whether `a != b` can be proved."""
+    """Says whether `a != b` can be proved."""
     return a != b and (at_most(a + 1, b) or at_most(b + 1, a))
 
 
 @_remember
 def floordiv(a: Dim, b: Dim) -> Dim:
-    """`a // b`, rounding down, for a positive `b`."""
+    """Returns `a // b`, rounding down, for a positive `b`."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b else 0  # Only the index into an empty tensor divides by zero.
     if b == 0:
@@ -143,7 +143,7 @@ def ceildiv(a: Dim, b: Dim) -> Dim:
 
 @_remember
 def modulo(a: Dim, b: Dim) -> Dim:
-    """`a % b`, never negative, for a positive `b`."""
+    """Returns `a % b`, never negative, for a positive `b`."""
     if isinstance(a, int) and isinstance(b, int):
         return a % b if b else 0
     if b == 0 or divide_exactly(a, b) is not None:
@@ -186,7 +186,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 @_remember
 def select(test: Dim, a: Dim, b: Dim) -> Dim:
-    """`a` if `test >= 0`, else `b`."""
+    """Returns `a` if `test >= 0`, else `b`."""
     if a == b or is_nonnegative(test):
         return a
     if at_most(test, -1):
@@ -196,7 +196,7 @@ def select(test: Dim, a: Dim, b: Dim) -> Dim:
 
 @_remember
 def broadcast(*dims: Dim) -> Dim:
-    """The size that `dims` broadcast to, in any run where they can."""
+    """Returns the size that `dims` broadcast to, in any run where they can."""
     parts = {part for dim in dims for part in operands(dim, broadcast) or (dim,)} - {1}
     known = [part for part in parts if isinstance(part, int)]
     if len(known) > 1:
@@ -214,7 +214,7 @@ def broadcast(*dims: Dim) -> Dim:
 
 @_remember
 def settle(dim: Dim) -> Dim:
-    """Drop the case distinctions that exist only for empty tensors, where they change nothing.
+    """Drops the case distinctions that exist only for empty tensors, where they change nothing.
 
     The simple form that holds when every size is at least 1 is kept if it also holds at 0.
     """
@@ -239,7 +239,7 @@ def settle(dim: Dim) -> Dim:
 
 @_remember
 def least_for_positive(dim: Dim) -> int:
-    """A number below which the only symbol of `dim` is sure to leave it less than 1."""
+    """Returns a number below which the only symbol of `dim` is sure to leave it less than 1."""
     (variable,) = symbols_of(dim)
 
     def may_be_positive(most: int) -> bool:
@@ -262,7 +262,9 @@ def _ordered(*dims: Dim) -> Shape:
 
 
 def _split_multiples(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """`whole` and `rest` with `a == whole*b + rest`, taking out the terms that `b` divides."""
+    """Returns `whole` and `rest` with `a == whole*b + rest`,
+    taking out the terms that `b` divides.
+    """
     divisor, *others = terms_of(b)
     if others:
         return 0, a
@@ -281,7 +283,7 @@ def _common_factors(a: Dim, b: Dim) -> list[int]:
 
 
 def _largest(dim: Dim) -> Dim | None:
-    """An upper bound of a sum of bounded, non-negative atoms, in terms of their bounds."""
+    """Returns an upper bound of a sum of bounded, non-negative atoms, in terms of their bounds."""
     result: Dim = 0
     for monomial, factor in terms_of(dim):
         if monomial and (factor < 0 or any(atom.low < 0 for atom in monomial)):

@@ -14,7 +14,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 
 
 class Atom:
-    """An indivisible factor. Atoms with one key are the same quantity.
+    """An atom is an indivisible factor. Atoms with one key are the same quantity.
 
     `low` and `high` bound it by numbers; `floors` and `ceilings` by other expressions.
     """
@@ -29,7 +29,7 @@ class Atom:
         self.symbols: frozenset[Atom] = symbols_of(*args) if args else frozenset((self,))
 
     def rebuild(self, *args: Dim) -> Dim:
-        """The same operation on other arguments. Only atoms with arguments have one."""
+        """Returns the same operation on other arguments. Only atoms with arguments have one."""
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
@@ -46,7 +46,7 @@ class Atom:
 
 
 class Expr:
-    """A polynomial that is not a constant. Build one with `of` and arithmetic."""
+    """This is a polynomial that is not a constant. `of` and arithmetic build one."""
 
     __slots__ = ("high", "key", "low", "symbols", "terms")
 
@@ -64,7 +64,7 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if the polynomial is nothing else."""
+        """Returns the atom, if the polynomial is nothing else."""
         (monomial, factor), *rest = self.terms
         return monomial[0] if not rest and factor == 1 and len(monomial) == 1 else None
 
@@ -153,7 +153,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def map_symbols(dim: Dim, replace: Callable[[Atom], Dim]) -> Dim:
-    """Replace each symbol, and simplify what is built on it again."""
+    """Replaces each symbol, and simplifies what is built on it again."""
     if not isinstance(dim, Expr):
         return dim
 
@@ -172,14 +172,14 @@ def substitute(dim: Dim, bindings: Mapping[Atom, Dim]) -> Dim:
 
 
 def evaluate(dim: Dim, bindings: Mapping[Atom, int]) -> int:
-    """The value of `dim`, all of whose symbols must be bound."""
+    """Returns the value of `dim`, all of whose symbols must be bound."""
     value = map_symbols(dim, bindings.__getitem__)
     assert isinstance(value, int)
     return value
 
 
 def is_nonnegative(dim: Dim, effort: int = 8) -> bool:
-    """Whether `dim >= 0` can be proved, by trading atoms for their least favourable bounds."""
+    """Says whether `dim >= 0` can be proved, by trading atoms for their least favourable bounds."""
     if low(dim) >= 0:
         return True
     if not isinstance(dim, Expr) or dim.high < 0 or not effort:
@@ -199,7 +199,7 @@ def is_nonnegative(dim: Dim, effort: int = 8) -> bool:
 
 
 def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
-    """The polynomial `q` with `q * divisor == dividend`, if there is one."""
+    """Returns the polynomial `q` with `q * divisor == dividend`, if there is one."""
     if divisor == 0:
         return None
     quotient: Dim = 0

@@ -17,7 +17,7 @@ _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 
 
 def float_function(op: str, dtype: ir.DataType) -> str | None:
-    """Triton's name for the function, or None if its plain spelling is exact."""
+    """Returns Triton's name for the function, or None if its plain spelling is exact."""
     if op in LIBRARY_FUNCTIONS:
         return f"libdevice.{op}"
     if op == "softmax_exp":

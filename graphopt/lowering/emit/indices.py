@@ -25,7 +25,7 @@ from graphopt.lowering.loop_ir.indexing import Var
 from graphopt.lowering.loop_ir.scalars import cast
 
 Tile = tuple[int, ...]
-"""The shape of a variable's values: (), (n,), or (n, 1) down and (1, n) across."""
+"""This is the shape of a variable's values: (), (n,), or (n, 1) down and (1, n) across."""
 
 
 class IndexWriter(SourceText, ABC):
@@ -35,13 +35,16 @@ class IndexWriter(SourceText, ABC):
         self.wide, self.index_type = wide, "tl.int64" if wide else "tl.int32"
         self._widening = ".to(tl.int64)" if wide else ""
         self.sizes: dict[Dim, str] = {}
-        """Arguments that the host computes."""
+        """These are arguments that the host computes."""
 
     @abstractmethod
     def value(self, scalar: Scalar) -> Term: ...
 
     def share_out(self, *axes: tuple[Var, Tile]) -> Dim:
-        """Give each program one tile of each axis, the last fastest. Returns how many there are."""
+        """Gives each program one tile of each axis, the last fastest.
+
+        Returns how many there are.
+        """
         counts = [dims.ceildiv(var.extent, math.prod(tile)) for var, tile in axes]
         for place, (var, tile) in enumerate(axes):
             which, faster = "program", product(counts[place + 1 :])
@@ -62,7 +65,10 @@ class IndexWriter(SourceText, ABC):
     def bind_tile(
         self, var: Var, tile: Tile, which: object = None, *, inside: bool = False
     ) -> None:
-        """Give `var` the values of tile number `which`. `inside` promises that all are in range."""
+        """Gives `var` the values of tile number `which`.
+
+        `inside` promises that all are in range.
+        """
         size = math.prod(tile)
         lying = "" if len(tile) == 1 else "[:, None]" if tile[1] == 1 else "[None, :]"
         span = f"tl.arange(0, {size}){self._widening}{lying}"
@@ -73,7 +79,7 @@ class IndexWriter(SourceText, ABC):
             self.define((var, "in range"), Term(f"{var.name}_in", self.level, tile))
 
     def bind_ragged(self, var: Var, tile: Tile, which: object, length: Term) -> None:
-        """Like `bind_tile`, for a variable that stops short of its extent."""
+        """Works like `bind_tile`, for a variable that stops short of its extent."""
         self.bind_tile(var, tile, which, inside=True)
         self.line(f"{var.name}_in = {var.name} < {length}")
         self.define((var, "in range"), Term(f"{var.name}_in", self.level, tile))
@@ -92,7 +98,7 @@ class IndexWriter(SourceText, ABC):
         return Term(self.sizes.setdefault(dim, f"size{len(self.sizes)}"))
 
     def index(self, dim: Dim) -> Term:
-        """In brackets, unless it is a single name or number."""
+        """Writes an index, in brackets unless it is a single name or number."""
         if known := self.find(dim):
             return known
         parts = {term: self._product(*term) for term in terms_of(dim)}
@@ -107,7 +113,10 @@ class IndexWriter(SourceText, ABC):
         return _sum([*groups[0], *(_sum(like) if like[1:] else like[0] for like in groups[1:])])
 
     def condition(self, dim: Dim) -> Term:
-        """Whether `dim` is not negative. Triton sees a mask's runs only in `i < n` and `i >= n`."""
+        """Says whether `dim` is not negative.
+
+        Triton sees a mask's runs only in `i < n` and `i >= n`.
+        """
         tiled = [term for term in terms_of(dim) if self._product(*term).shape]
         rising = polynomial(term for term in tiled if term[1] > 0)
         if tiled and rising == 0:
@@ -168,5 +177,5 @@ def _sum(terms: list[Term]) -> Term:
 
 
 def _unbracketed(term: Term) -> Term:
-    """Of a whole sum, whose outer brackets match each other."""
+    """Removes the brackets around a whole sum."""
     return built(term.text[1:-1], term) if term.text.startswith("(") else term

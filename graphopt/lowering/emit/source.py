@@ -11,11 +11,11 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Term:
-    """A Triton expression."""
+    """A term is a Triton expression."""
 
     text: str
     level: int = 0
-    """How deep the outermost block lies in which it can be computed."""
+    """This says how deep the outermost block lies in which it can be computed."""
     shape: tuple[int, ...] = ()
 
     def __str__(self) -> str:
@@ -23,7 +23,7 @@ class Term:
 
 
 def built(text: str, *parts: Term) -> Term:
-    """An expression that works on `parts`, element by element."""
+    """Returns an expression that works on `parts`, element by element."""
     level = max((part.level for part in parts), default=0)
     return Term(text, level, np.broadcast_shapes(*(part.shape for part in parts)))
 
@@ -65,7 +65,7 @@ class SourceText:
         return term
 
     def let(self, stem: str, term: Term) -> Term:
-        """A name for `term`."""
+        """Returns a name for `term`."""
         if term.text.isidentifier():
             return term
         if known := self.find(term):
@@ -83,7 +83,7 @@ class SourceText:
 
     @contextmanager
     def outside(self, level: int) -> Iterator[None]:
-        """Write at `level`, ahead of the blocks that are open inside it."""
+        """Writes at `level`, ahead of the blocks that are open inside it."""
         self._blocks, inner = self._blocks[: level + 1], self._blocks[level + 1 :]
         yield
         self._blocks += inner

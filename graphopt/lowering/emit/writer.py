@@ -69,7 +69,9 @@ class Writer(IndexWriter):
         return self.find(scalar) or self.define(scalar, self.let("v", self._expression(scalar)))
 
     def narrowed(self, scalar: Scalar, dtype: ir.DataType | None = None) -> Term:
-        """The value as memory and matrix instructions take `dtype`, which is its own by default."""
+        """Returns the value as memory and matrix instructions take `dtype`, which is its own by
+        default.
+        """
         dtype = dtype or scalar.dtype
         if (load := _zero_filled(scalar)) and load.dtype == dtype:
             return self._load(load)
@@ -79,7 +81,7 @@ class Writer(IndexWriter):
         )
 
     def filled(self, scalar: Scalar, var: Var, fill: float, *, narrow: bool = False) -> Term:
-        """`scalar`, with `fill` where `var` is out of range."""
+        """Returns `scalar`, with `fill` where `var` is out of range."""
         term = self.narrowed(scalar) if narrow else self.value(scalar)
         load = _zero_filled(scalar)
         for mask in () if load and fill == 0 and var in load.free else self.in_range(var):
@@ -89,7 +91,7 @@ class Writer(IndexWriter):
         return term
 
     def zeroed(self, scalar: Scalar, *variables: Var) -> Term:
-        """`scalar`, or 0 where one of `variables` is out of range."""
+        """Returns `scalar`, or 0 where one of `variables` is out of range."""
         term, mask = self.value(scalar), self.conjunction(self.in_range(*variables))
         return built(f"tl.where({mask}, {term}, 0)", mask, term) if mask else term
 
@@ -193,7 +195,7 @@ class Writer(IndexWriter):
         return Term(total, level, term.shape)
 
     def _with_term(self, window: Window, total: str) -> Term:
-        """The window's running `total`, once the term at the current tap has joined it."""
+        """Returns the window's running `total`, once the term at the current tap has joined it."""
         match window:
             case Window(dtype, "sum", _, Apply(_, "product", factors)) if dtype.is_floating_point():
                 a, b = map(self.value, factors)
@@ -202,7 +204,10 @@ class Writer(IndexWriter):
         return built(combined(window.op, window.dtype, total, term), term)
 
     def _search(self, search: Window) -> Term:
-        """By halving. Every lane takes as many steps, so only `found` differs between them."""
+        """Searches by halving.
+
+        Every lane takes as many steps, so only `found` differs between them.
+        """
         around = built("", *(term for var in sorted(search.free) if (term := self.find(var))))
         found, left = self.fresh("found"), self.fresh("left")
         with self.outside(around.level):
@@ -215,7 +220,7 @@ class Writer(IndexWriter):
         return Term(found, around.level, around.shape)
 
     def _load(self, load: Load) -> Term:
-        """As it lies in memory, and zero where it is masked."""
+        """Loads the value as it lies in memory, and zero where it is masked."""
         tensor = self._tensors[load.tensor]
         if product(tensor.shape) == 0:
             return self.let("v", Term(f"tl.zeros([], {storage_type(load.dtype)})"))
@@ -241,7 +246,9 @@ def _is_zero(scalar: Scalar) -> bool:
 
 
 def _zero_filled(scalar: Scalar) -> Load | None:
-    """The load that is all of `scalar`, since a masked load gives the zero that it selects."""
+    """Returns the load that is all of `scalar`,
+    since a masked load gives the zero that it selects.
+    """
     match scalar:
         case Load():
             return scalar

@@ -50,7 +50,7 @@ class NoLowering(Exception):
 
 
 def lowers(*ops: str) -> Callable[[_Function], _Function]:
-    """Register `function(context, *operands)`, which says what each output element is."""
+    """Registers `function(context, *operands)`, which says what each output element is."""
 
     def register(function: _Function) -> _Function:
         LOWERINGS.update(dict.fromkeys(ops, function))
@@ -74,7 +74,7 @@ class Context:
 
     @property
     def shape(self) -> Shape:
-        """Of the node's first output."""
+        """This is the shape of the node's first output."""
         return self.computable(known(self.facts.shape(self.node.outputs[0]), "the output's rank"))
 
     @property
@@ -99,7 +99,7 @@ class Context:
         return self._add(body.dtype, extents(axes), tuple(axes), body, scatter, **more)
 
     def weight(self, data: weights.Tensor) -> Tensor:
-        """A constant that the graph does not have in this form."""
+        """Makes a constant that the graph does not have in this form."""
         tensor = self._add(data.dtype, weights.dims_of(data))
         name = f"a weight of {tensor.origin}"
         self.weights[tensor.id] = Buffer("weight", data.dtype, tensor.shape, name, data)
@@ -139,7 +139,9 @@ class Context:
             self.checks.append(Check((at,), operands, label=f"{describe(self.node)}: {noun}"))
 
     def codes_of(self, element: Scalar | None) -> Codes | None:
-        """If `element` is that of a dequantized tensor, or of a view of one."""
+        """Returns the codes behind `element`, if it is that of a dequantized tensor or of a view of
+        one.
+        """
         while isinstance(element, Load) and not element.where:
             tensor = self.tensor(element.tensor)
             place = dict(zip(tensor.axes, element.index))
@@ -154,7 +156,7 @@ class Context:
         return self.define(axes, element(indices(axes)), **more)
 
     def reduce(self, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Tensor:
-        """Combine `element` over `axes` of `shape`. They are kept, with size 1.
+        """Combines `element` over `axes` of `shape`. They are kept, with size 1.
 
         A sum or a product of halves is float32, so that it keeps its range if it is stored.
         """
@@ -170,7 +172,7 @@ class Context:
         )
 
     def scalar(self, x: Tensor) -> Scalar:
-        """The one element of `x`."""
+        """Returns the one element of `x`."""
         return self.reshape(x, ()).load(())
 
     def exactly(self, x: Tensor, shape: Shape) -> Tensor:
@@ -226,20 +228,20 @@ class Context:
 
 
 def window(kind: str, shape: Shape, term: Element) -> Scalar:
-    """Combine `term` over every index of `shape`, in a loop that each lane runs by itself."""
+    """Combines `term` over every index of `shape`, in a loop that each lane runs by itself."""
     tap = Var("tap", product(shape))
     body = term(unflatten(tap.index, shape))
     return body if tap.extent == 1 else Window(body.dtype, kind, tap, body)
 
 
 def search(count: Dim, is_reached: Callable[[Dim], Scalar]) -> Scalar:
-    """The first index below `count` from which on `is_reached` is true, or else `count`."""
+    """Returns the first index below `count` from which on `is_reached` is true, or else `count`."""
     tap = Var("probe", count)
     return Window(INT64, "search", tap, is_reached(Expr.of(tap)))
 
 
 def padded(x: Tensor, index: Sequence[Dim], fill: Scalar | float, *also: Dim) -> Scalar:
-    """`x` at `index`, or `fill` where that lies outside it or one of `also` is negative."""
+    """Returns `x` at `index`, or `fill` where that lies outside it or one of `also` is negative."""
     inside = [*index, *(size - 1 - at for at, size in zip(index, x.shape)), *also]
     outside = fill if isinstance(fill, Scalar) else Const(x.dtype, fill)
     return apply("select", x.dtype, all_hold(inside), x.load(index, inside), outside)

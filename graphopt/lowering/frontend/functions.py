@@ -18,7 +18,7 @@ _NEVER_WORTH_IT = frozenset({"Bernoulli", "Range", "SequenceMap"})
 
 
 def call_definition(model: ir.Model, facts: Facts, node: ir.Node) -> bool:
-    """Turn `node` into a call of a local function, which the optimizer then inlines."""
+    """Turns `node` into a call of a local function, which the optimizer then inlines."""
     schema = None if node.domain else schema_of(node.op_type, facts.opset)
     if schema is None or node.op_type in _NEVER_WORTH_IT or not _takes_kernel_types(facts, node):
         return False

@@ -14,7 +14,7 @@ from graphopt.plan.steps import Buffer, Control, Guard
 
 @dataclass
 class Partition:
-    """Nodes that fall back together."""
+    """A partition's nodes fall back together."""
 
     reasons: dict[ir.Node, str] = field(default_factory=dict)
     inputs: dict[ir.Value, int] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Partition:
 
 @dataclass(eq=False)
 class HostNode:
-    """An If or a Loop, whose step still lacks the plans of its bodies."""
+    """This is an If or a Loop, whose step still lacks the plans of its bodies."""
 
     round: int
     step: Control

@@ -48,6 +48,6 @@ def packed_weight(cx: Context, tensor: weights.Tensor, axis: int) -> Element:
 
 
 def widened_weight(cx: Context, tensor: weights.Tensor) -> Tensor:
-    """A constant of a narrow type, with a byte for each element."""
+    """Returns a constant of a narrow type, with a byte for each element."""
     shape = weights.dims_of(tensor)
     return cx.weight(weights.derive(np.asarray, [tensor], ir.DataType.INT8, shape))

@@ -18,7 +18,10 @@ class Sharing(NamedTuple):
 
 
 def share_memory(graph: LoweredGraph, states: Mapping[str, str]) -> dict[int, Sharing]:
-    """By present, for those of `states` that allow it. Changes the tensors of a growing one."""
+    """Returns the sharing of each present that allows one.
+
+    A growing state's tensors are changed.
+    """
     inputs = {x.name: n for n, x in graph.given.items() if x.storage == "input" and x.data is None}
     outputs = list(graph.outputs.values())
     on_the_host = {n for part in graph.partitions.values() for n in part.inputs.values()}

@@ -18,9 +18,11 @@ class Profit:
 
     def __init__(self, order: Sequence[Tensor]) -> None:
         self._work: dict[int, int] = defaultdict(int)
-        """For an element, since the last tensors that are likely to be stored."""
+        """This counts the work for an element, since the last tensors that are likely to be stored.
+        """
         self._follows: dict[int, Tensor] = {}
-        """The template or reduction whose kernel can compute it on the way out, at no cost."""
+        """This is the template or reduction whose kernel can compute it on the way out, at no cost.
+        """
         self._tensors = {tensor.id: tensor for tensor in order}
         self._readers: dict[int, set[int]] = defaultdict(set)
         for tensor in order:
@@ -72,7 +74,9 @@ class Profit:
         return tensor not in self._follows and self._work[tensor] <= CHEAP
 
     def _joins(self, load: Load, reader: Tensor) -> bool:
-        """Whether the tensor that is loaded will probably be computed in its reader's kernel."""
+        """Says whether the tensor that is loaded will probably be computed in
+        its reader's kernel.
+        """
         source = self._tensors[load.tensor]
         if source.loop is not None and not source.is_anchor:
             return True

@@ -35,7 +35,7 @@ _MOST_FUSED = 64
 
 @dataclass(eq=False)
 class _Root:
-    """A kernel, as it grows backwards from what it stores."""
+    """A root is a kernel as it grows backwards from what it stores."""
 
     tensor: Tensor
     store: Store
@@ -44,12 +44,12 @@ class _Root:
     inlined: dict[Scalar, Scalar] = field(default_factory=dict)
     fused: list[Tensor] = field(default_factory=list)
     reads: set[int] = field(default_factory=set)
-    """The tensors that it loads, as far as it has grown."""
+    """These are the tensors that it loads, as far as it has grown."""
     inner: tuple[Var, ...] = ()
-    """The variables that its reductions run over."""
+    """These are the variables that its reductions run over."""
     anchor: Tensor | None = None
     order: tuple[Var, ...] = ()
-    """Its own axes, in the order in which they run through the anchor's result."""
+    """These are its own axes, in the order in which they run through the anchor's result."""
     seed: Group | None = None
     """A tensor that comes with its own group begins the kernel as that."""
 
@@ -74,9 +74,9 @@ class _Site(NamedTuple):
     root: _Root
     load: Load
     by_tile: bool = False
-    """Whether a template reads it, once for each tile that needs it."""
+    """This says whether a template reads it, once for each tile that needs it."""
     by_tap: bool = False
-    """Whether a window reads it."""
+    """This says whether a window reads it."""
 
 
 def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]:
@@ -115,7 +115,7 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
 
 
 def _begin(tensor: Tensor, reason: str) -> list[_Root]:
-    """The kernels that store `tensor`, the last one first."""
+    """Returns the kernels that store `tensor`, the last one first."""
     if seed := tensor.group:
         return [_Root(tensor, seed.stores[0], _running(seed.outer), reason, seed=seed)]
     assert tensor.body is not None
@@ -172,7 +172,9 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
 
 
 def _is_along_row(tensor: Tensor, load: Load, part: Part) -> bool:
-    """Whether it is a reduction that can run over the part's row, as a norm of its keys does."""
+    """Says whether it is a reduction that can run over the part's row,
+    as a norm of its keys does.
+    """
     if part.row is None or tensor.is_anchor or not isinstance(tensor.body, Loop):
         return False
     is_outside = load.free <= set(part.axes[: part.axes.index(part.row)])
@@ -224,7 +226,9 @@ def _inline(tensor: Tensor, site: _Site) -> Scalar:
 
 
 def _inner_loops(reduction: Loop, load: Load, root: _Root) -> tuple[Var, ...] | None:
-    """The root's variables that the reduction can run over: all those that do not index it."""
+    """Returns the root's variables that the reduction can run over:
+    all those that do not index it.
+    """
     used = loop_vars(*load.index)
     inner = tuple(var for var in (*root.axes, *root.inner) if var not in used)
     inner = tuple(dict.fromkeys(inner)) or (() if root.inner else reduction.over)

@@ -26,7 +26,7 @@ REPEATED_WINDOW = "each pass over a long row would run its window again"
 
 
 def operations(*roots: Scalar) -> int:
-    """Roughly how many instructions one element takes."""
+    """Returns roughly how many instructions one element takes."""
     count = 0
     for part in walk(*roots):
         if isinstance(part, Apply):
@@ -41,5 +41,7 @@ def has_window(*roots: Scalar) -> bool:
 
 
 def is_long(row: Sequence[Var]) -> bool:
-    """Whether a row may not fit the registers, so that each pass computes its elements anew."""
+    """Says whether a row may not fit the registers,
+    so that each pass computes its elements anew.
+    """
     return not at_most(product(extents(row)), _LONGEST_RESIDENT)

@@ -32,7 +32,7 @@ _REDUCING_OPS = frozenset({"sum", "prod", "max", "min", "peak", "deviation"})
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
-    """One element's value. Expressions with the same structure are equal."""
+    """A scalar is one element's value. Expressions with the same structure are equal."""
 
     dtype: ir.DataType
 
@@ -46,7 +46,7 @@ class Scalar:
 
     @cached_property
     def free(self) -> frozenset[Var]:
-        """The loop variables that it depends on."""
+        """Returns the loop variables that it depends on."""
         return loop_vars(*self.dims).union(*(child.free for child in self.children))
 
     @cached_property
@@ -77,7 +77,7 @@ ONES = Const(ir.DataType.INT8, 1)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Position(Scalar):
-    """An index or a size, as a number."""
+    """This is an index or a size, as a number."""
 
     dim: Dim
 
@@ -113,7 +113,7 @@ class Apply(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop(Scalar):
-    """Combines `args` over `over`, with all lanes of a program working together.
+    """A loop combines `args` over `over`, with all lanes of a program working together.
 
     Unless `op` is one of the _REDUCING_OPS, the loop is an anchor. The template that takes it says
     what it means, and gives the whole kernel its shape.
@@ -140,7 +140,8 @@ class Loop(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Window(Scalar):
-    """A "sum", "prod", "max" or "min" over `tap` that each lane works through by itself.
+    """A window is a "sum", "prod", "max" or "min" over `tap` that each lane works through by
+    itself.
 
     Or a "search" for the first tap from which on the term is true; if there is none, the extent.
     """
@@ -160,7 +161,7 @@ class Window(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Score(Scalar):
-    """Inside the attention template, the product of the query and the key at `pair`."""
+    """Inside the attention template, this is the product of the query and the key at `pair`."""
 
     pair: Index
 
@@ -177,7 +178,10 @@ class Local(Scalar):
 
 
 class Indirect(Atom):
-    """An index read from data. Negative ones count from the back, and one out of range is 0."""
+    """This index is read from data.
+
+    Negative ones count from the back, and one out of range is 0.
+    """
 
     __slots__ = ("extent", "value")
 
@@ -189,7 +193,7 @@ class Indirect(Atom):
 
 
 def limits(dtype: ir.DataType) -> tuple[float, float]:
-    """The least and the greatest value, which for floats are the infinities."""
+    """Returns the least and the greatest value, which for floats are the infinities."""
     return (int(dtype.min), int(dtype.max)) if dtype.is_integer() else (-math.inf, math.inf)
 
 
@@ -198,19 +202,19 @@ def loop_vars(*dims: Dim) -> frozenset[Var]:
 
 
 def is_invariant(dim: Dim) -> bool:
-    """Whether the host can compute `dim` before the launch."""
+    """Says whether the host can compute `dim` before the launch."""
     return not any(isinstance(atom, Var | Indirect) for atom in symbols_of(dim))
 
 
 def position(dim: Dim, dtype: ir.DataType = INT64) -> Scalar:
-    """With a dtype of BOOL, whether `dim` is not negative."""
+    """Returns `dim` as a scalar. With a dtype of BOOL, that says whether `dim` is not negative."""
     if dtype == BOOL and (is_nonnegative(dim) or at_most(dim, -1)):
         return Const(BOOL, is_nonnegative(dim))
     return Const(dtype, dim) if isinstance(dim, int) else Position(dtype, dim)
 
 
 def all_hold(conditions: Sequence[Dim]) -> Scalar:
-    """Whether none of `conditions` is negative."""
+    """Says whether none of `conditions` is negative."""
     tests = [position(condition, BOOL) for condition in (0, *conditions)]
     return reduce(lambda a, b: apply("and", BOOL, a, b), tests)
 
@@ -238,7 +242,7 @@ def apply(op: str, dtype: ir.DataType, *args: Scalar) -> Scalar:
 
 
 def walk(*roots: Scalar) -> Iterator[Scalar]:
-    """Each distinct part of the expressions, a root before its parts."""
+    """Yields each distinct part of the expressions, a root before its parts."""
     pending, seen = list(dict.fromkeys(roots))[::-1], set(roots)
     while pending:
         yield (scalar := pending.pop())
@@ -263,7 +267,8 @@ def rewrite(
     where: Sequence[Dim] = (),
     parts: Mapping[Scalar, Scalar] | None = None,
 ) -> Scalar:
-    """Substitute for variables, all at once; make loads conditional on `where`; replace `parts`.
+    """Substitutes for variables all at once, makes loads conditional on `where`, and replaces
+    `parts`.
 
     A Loop over a substituted variable runs over the variables that take its place.
     """
@@ -320,7 +325,9 @@ def rewrite_index(
 
 
 def passes_before(scalar: Scalar, column: Var) -> int:
-    """How many passes over `column`, one after another, must end before `scalar` is known."""
+    """Returns how many passes over `column`, one after another,
+    must end before `scalar` is known.
+    """
     inner = (loop for loop in loops_of(scalar) if column in loop.over)
     return max((_pass_of(loop, column) for loop in inner), default=0)
 

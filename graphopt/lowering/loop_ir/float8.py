@@ -25,7 +25,7 @@ class _Format(NamedTuple):
     fraction: int
     bias: int
     largest: int
-    """The bits of the largest finite value. If that is all of them, -0's bits mean NaN."""
+    """This is the bits of the largest finite value. If that is all of them, -0's bits mean NaN."""
     infinity: int | None = None
 
 
@@ -38,7 +38,7 @@ _FORMATS = {
 
 
 def decoded(x: Scalar) -> Scalar:
-    """As float32, exactly."""
+    """Returns `x` as float32, exactly."""
     if x.dtype not in FLOAT8S:
         return s.cast(x, FLOAT)
     form, bits = _FORMATS[x.dtype], s.cast(s.bitcast(x, _BYTE), INT32)
@@ -53,7 +53,7 @@ def decoded(x: Scalar) -> Scalar:
 
 
 def encoded(x: Scalar, dtype: ir.DataType, *, saturate: bool, opset: int) -> Scalar:
-    """The float32 `x`, rounded to even as ONNX's Cast does."""
+    """Returns the float32 `x`, rounded to even as ONNX's Cast does."""
     form, size = _FORMATS[dtype], s.abs_(x)
     dropped, bits = _FLOAT_FRACTION - form.fraction, s.bitcast(size, INT32)
     rounded = s.add(s.add(bits, (1 << dropped - 1) - 1), s.and_(s.shr(bits, dropped), 1))
@@ -74,7 +74,7 @@ def encoded(x: Scalar, dtype: ir.DataType, *, saturate: bool, opset: int) -> Sca
 
 
 def native_product(dot: Loop, gpu: Gpu) -> Scalar:
-    """`dot`, on operands that the GPU's matrix instructions take."""
+    """Returns `dot`, on operands that the GPU's matrix instructions take."""
     operands, scales = dot.args[:2], dot.args[2:]
     if gpu.float8 is None or not {x.dtype for x in operands} <= {OCP, FNUZ}:
         widened = (s.cast(decoded(x), ir.DataType.BFLOAT16) for x in operands)  # It holds them all.

@@ -36,7 +36,8 @@ def _unary(op: str) -> Callable[[Scalar], Scalar]:
 add, sub, mul, div, rem = map(_binary, ("add", "sub", "mul", "div", "rem"))
 and_, or_, xor, shl, shr = map(_binary, ("and", "or", "xor", "shl", "shr"))
 product = _binary("product")
-"""A `mul` that is a term of one operator's own sum, which may add it without rounding it."""
+"""This is a `mul` that is a term of one operator's own sum, which may add it without rounding it.
+"""
 pow_ = _binary("pow")
 eq, ne, lt, le = (_binary(op, BOOL) for op in ("eq", "ne", "lt", "le"))
 abs_, ceil, floor, round_to_even, sqrt = map(_unary, ("abs", "ceil", "floor", "nearbyint", "sqrt"))
@@ -45,7 +46,7 @@ sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "aco
 sinh, cosh, tanh = map(_unary, ("sinh", "cosh", "tanh"))
 asinh, acosh, atanh = map(_unary, ("asinh", "acosh", "atanh"))
 softmax_exp = _unary("softmax_exp")
-"""A quick `exp` for x ≤ 0. It is off by up to |x| ulps, which is little beside exp(0)."""
+"""This is a quick `exp` for x ≤ 0. It is off by up to |x| ulps, which is little beside exp(0)."""
 
 
 def cast(x: Scalar, dtype: ir.DataType) -> Scalar:
@@ -98,7 +99,7 @@ def sign(x: Scalar) -> Scalar:
 
 
 def floored_rem(a: Scalar, b: Scalar) -> Scalar:
-    """The remainder with the divisor's sign."""
+    """Returns the remainder with the divisor's sign."""
     r = rem(a, b)
     return select(and_(ne(r, 0), xor(lt(r, 0), lt(b, 0))), add(r, b), r)
 

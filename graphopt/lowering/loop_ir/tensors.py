@@ -37,10 +37,10 @@ class Scatter:
 
 
 class Codes(NamedTuple):
-    """How a dequantized element comes about: (code - zero) * scale."""
+    """A dequantized element is (code - zero) * scale."""
 
     dtype: ir.DataType
-    """Of the codes in memory."""
+    """The codes have this type in memory."""
     code: Scalar
     zero: Scalar
     scale: Scalar
@@ -58,24 +58,26 @@ class Tensor:
     dtype: ir.DataType
     shape: Shape
     origin: str
-    """The node that it comes from, for people to read."""
+    """This is the node that it comes from, for people to read."""
     axes: tuple[Var, ...] = ()
     body: Scalar | None = None
-    """The element at `axes`. None for a tensor that is given, or that a `group` stores."""
+    """This is the element at `axes`. None for a tensor that is given, or that a `group` stores."""
     scatter: Scatter | None = None
-    """Applied once `body` is stored."""
+    """This is applied once `body` is stored."""
     reach: Dim = 0
-    """A bound on the numbers in its index arithmetic, where they may exceed its size."""
+    """This is a bound on the numbers in its index arithmetic, where they may exceed its size."""
     layout: tuple[int, ...] | None = None
-    """The axes from the slowest in memory to the fastest, if they are not in their own order."""
+    """These are the axes from the slowest in memory to the fastest, if they are not in their own
+    order.
+    """
     codes: Codes | None = None
-    """A dequantized tensor's, at `axes`."""
+    """A dequantized tensor has these, at `axes`."""
     factors: tuple[str, str] | None = None
-    """A product's: the types of its operands in memory, as tuned tables name them."""
+    """A product's operands have these types in memory, as tuned tables name them."""
     convolves: bool = False
     """If so, the product is a convolution's."""
     joins: Join | None = None
-    """The two tensors that it is the concatenation of."""
+    """These are the two tensors that it is the concatenation of."""
     rows_of: float | None = None
     """If it is rows that were looked up in a table: the bytes of an element there."""
     group: Group | None = None
@@ -93,7 +95,7 @@ class Tensor:
 
     @property
     def size(self) -> Dim:
-        """In bytes."""
+        """The size is in bytes."""
         return product(self.shape) * (self.dtype.bitwidth // 8)
 
     def in_memory(self, by_axis: Sequence[Dim]) -> Index:
@@ -114,9 +116,11 @@ class Store:
     index: Index
     value: Scalar
     scatter: str = ""
-    """How a value joins what the tensor already holds; empty where the kernel fills the tensor."""
+    """This says how a value joins what the tensor already holds; empty where the kernel fills the
+    tensor.
+    """
     appends: bool = False
-    """Whether it only writes the end of a tensor whose beginning is there already."""
+    """This says whether it only writes the end of a tensor whose beginning is there already."""
 
     @property
     def scalars(self) -> list[Scalar]:

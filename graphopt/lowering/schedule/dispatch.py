@@ -17,7 +17,7 @@ def dispatch(
     modelled: Sequence[Choice],
     refused: Collection[Tiles],
 ) -> tuple[Choice, ...]:
-    """A choice for each range of M. A row that the kernel cannot take is passed over."""
+    """Returns a choice for each range of M. A row that the kernel cannot take is passed over."""
     n, m, block = entry.gemm.n, entry.m, entry.block
     tiles = {size: Tiles(*row.tiles) for size, row in rows.items() if row.tiles}
     usable = {x: rows[x] for x, t in tiles.items() if t not in refused and block % t.depth == 0}

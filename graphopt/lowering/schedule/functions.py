@@ -55,7 +55,10 @@ def generate(
 
 
 def _program_number(w: Writer, programs: Dim, tiles: Tiles) -> list[str]:
-    """The lines that define `program`. The grid is flat, unless it may be too long for one axis."""
+    """Returns the lines that define `program`.
+
+    The grid is flat, unless it may be too long for one axis.
+    """
     if not w.wide:
         return ["program = tl.program_id(0)"]
     if at_most(programs, width := widest_grid(tiles.waves)):
@@ -68,7 +71,9 @@ def _program_number(w: Writer, programs: Dim, tiles: Tiles) -> list[str]:
 
 
 def _swept(nest: Group, tensors: Mapping[int, Tensor]) -> set[int]:
-    """The tensors that the nest goes through once and in order, so that no cache line is reused."""
+    """Returns the tensors that the nest goes through once and in order, so that no cache line is
+    reused.
+    """
     axes = (*nest.outer, *nest.inner)
     accesses = [(x.tensor, x.index) for x in nest.loads]
     accesses += [(x.tensor, x.index) for x in nest.stores if not x.scatter]

@@ -210,7 +210,7 @@ class GemmTemplate(Modelled[GemmProblem]):
             return w.whole(("left", "right")[side], term, ((rows, depth), (depth, columns))[side])
 
         def added(loop: Loop, name: str) -> tuple[Tile, str]:
-            """The accumulator's shape, and the statement that adds one step to it."""
+            """Returns the accumulator's shape, and the statement that adds one step to it."""
             if loop.args[1] == ONES:
                 return (rows, 1), f"{name} += tl.sum({operand(loop, 0)}.to(tl.int32), 1)[:, None]"
             if loop.args[0] == ONES:

@@ -181,7 +181,10 @@ def _one_chunk(w: Writer, part: Part, tiles: Tiles, depth: int) -> None:
 
 
 def _invert(w: Writer, size: int) -> None:
-    """Of 1 + the overlap below its diagonal, by blocks that double. A power series would cancel."""
+    """Inverts 1 + the overlap below its diagonal, by blocks that double.
+
+    A power series would cancel.
+    """
 
     def joining(level: int) -> str:
         return f"tl.where((later > earlier) & ((later ^ earlier) >> {level} == 1), overlap, 0.0)"
@@ -192,7 +195,7 @@ def _invert(w: Writer, size: int) -> None:
 
 
 def _operand(w: Writer, part: Part, name: str, tile: Tile, *summed: Var) -> Term:
-    """Zero where one of `summed` is out of range."""
+    """Writes the operand, with zero where one of `summed` is out of range."""
     return w.whole(name, w.zeroed(part.operands[name], *summed), tile)
 
 

@@ -100,7 +100,7 @@ POINTWISE = Pointwise()
 
 
 def _transposed_var(group: Group, order: Sequence[Var], read: Dim) -> Var | None:
-    """The axis along which the input is contiguous, if the output's is another.
+    """Returns the axis along which the input is contiguous, if the output's is another.
 
     A square tile of the two makes both the loads and the stores wide.
     """

@@ -101,7 +101,10 @@ class Reduction(Flexible):
         return programs
 
     def split(self, nest: Group, tiles: Tiles, workspace: Workspace) -> list[Stage]:
-        """One stage for each pass over the row. Each combines the parts of those before it."""
+        """Makes one stage for each pass over the row.
+
+        Each combines the parts of those before it.
+        """
         (row,), (column,) = nest.outer, nest.inner
         part, piece = part_of(tiles), _piece_of(tiles)
         each = ceildiv(ceildiv(column.extent, tiles.columns), tiles.split) * tiles.columns

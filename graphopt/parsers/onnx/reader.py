@@ -28,7 +28,7 @@ def read_proto(
     source: WeightFile | None = None,
     weight_files: Mapping[str, WeightFile] | None = None,
 ) -> ir.Model:
-    """Sorted, validated IR. `source` is the file that the message came from, if any.
+    """Returns sorted, validated IR. `source` is the file that the message came from, if any.
 
     `weight_files` stand in for external data files, by location.
     """

@@ -14,7 +14,7 @@ from graphopt.ir.io.weights import FileTensor, ProtoTensor, SparseTensor, Tensor
 from graphopt.ir.symbolic.polynomial import ceil_div
 
 IN_PLACE_KEY = "graphopt.in_place"
-"""An `external_data` key whose value is "offset,length" within the model file itself."""
+"""This `external_data` key has the value "offset,length", within the model file itself."""
 
 _MOST_HELD_FILES = 64
 _MOST_ELEMENTS = 1 << 48

@@ -33,9 +33,9 @@ class GraphBuilder(Analysis):
         super().__init__(model, ALL_INFERENCES)
         self.model, self.graph = model, model.graph
         self.stem = ""
-        """The name of the TensorFlow node at hand."""
+        """This is the name of the TensorFlow node at hand."""
         self.notes: dict[ir.Value, Any] = {}
-        """What one converter wants a later one to know about a value."""
+        """This says what one converter wants a later one to know about a value."""
         self._taken = {value.name for value in model.graph.inputs}
         self._counts: Counter[str] = Counter()
         self._literals: dict[tuple[Type, tuple[int, ...], bytes], ir.Value] = {}
@@ -109,7 +109,7 @@ class GraphBuilder(Analysis):
         return value
 
     def assume(self, value: ir.Value, dtype: Type | None, shape: Sequence[Any] | None) -> ir.Value:
-        """Record what TensorFlow guarantees. A size of None is unknown."""
+        """Records what TensorFlow guarantees. A size of None is unknown."""
         sizes = shape and [
             self.unnamed_size(value, n) if x is None else x for n, x in enumerate(shape)
         ]
@@ -126,7 +126,7 @@ class GraphBuilder(Analysis):
         return len(self.shape_of(x))
 
     def numbers(self, x: ir.Value, what: str) -> list[Any]:
-        """The elements of an operand that must be constant."""
+        """Returns the elements of an operand that must be constant."""
         if (ints := self.ints(x)) is not None:
             return list(ints)
         return known(self.array(x), what).reshape(-1).tolist()
@@ -139,7 +139,7 @@ class GraphBuilder(Analysis):
         return x if self.dtype(x) == dtype else self.Cast(x, to=int(dtype))
 
     def vector(self, *parts: ir.Value | int) -> ir.Value:
-        """The elements of all the parts, as one int64 vector."""
+        """Returns the elements of all the parts, as one int64 vector."""
         pieces = [self.constant([x]) if isinstance(x, int) else self.cast(x) for x in parts]
         pieces = [x if self.rank(x) == 1 else self.Reshape(x, [-1]) for x in pieces]
         return pieces[0] if len(pieces) == 1 else self.Concat(*pieces, axis=0)
@@ -164,7 +164,7 @@ class GraphBuilder(Analysis):
         return self.ConstantOfShape(self.vector(*sizes), value=fill)
 
     def choose(self, test: ir.Value, yes: ir.Value, no: ir.Value) -> ir.Value:
-        """Where, also for the types that ONNX Runtime lacks it for."""
+        """Makes a Where, also for the types that ONNX Runtime lacks it for."""
         dtype = self.type_of(yes)
         if dtype == Type.BOOL:
             return self.Or(self.And(test, yes), self.And(self.Not(test), no))
@@ -173,7 +173,7 @@ class GraphBuilder(Analysis):
         return self.Where(test, yes, no)
 
     def unsqueezed_from(self, x: ir.Value) -> tuple[ir.Value, int] | None:
-        """What `x` is with one more axis, and that axis."""
+        """Returns what `x` is with one more axis, and that axis."""
         node, rank = made_by(x, "Unsqueeze"), self.rank(x)
         axes = self.ints(node.inputs[1]) if node else None
         return (

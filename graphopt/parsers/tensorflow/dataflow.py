@@ -16,7 +16,7 @@ Guard = frozenset[tuple[Ref, int]]
 
 
 class Inline(NamedTuple):
-    """Stands where a function of the library would."""
+    """This stands where a function of the library would."""
 
     body: Body
 
@@ -85,7 +85,7 @@ def _restore_loops(nodes: dict[str, Node]) -> None:
 
 
 def _guards(nodes: dict[str, Node], order: list[Node]) -> dict[Ref, Guard]:
-    """By each output that is read, and by each node's first."""
+    """Returns the guard of each output that is read, and of each node's first."""
     whole, own, guards = Body(nodes, [], []), dict[str, Guard](), dict[Ref, Guard]()
 
     def guard(ref: Ref) -> Guard:
@@ -114,7 +114,10 @@ class _Merge(NamedTuple):
 def _sharing_branches(
     nodes: dict[str, Node], order: list[Node], guards: dict[Ref, Guard]
 ) -> list[list[_Merge]]:
-    """Merges whose branches have a node in common come from one conditional. Inner ones first."""
+    """Merges whose branches have a node in common come from one conditional.
+
+    Inner ones come first.
+    """
     import networkx as nx
 
     merges = [found for node in order if node.op == "Merge" and (found := _merge(node, guards))]
@@ -143,7 +146,9 @@ def _merge(node: Node, guards: dict[Ref, Guard]) -> _Merge | None:
 def _branch(
     nodes: dict[str, Node], results: list[Ref], taken: tuple[Ref, int], guards: dict[Ref, Guard]
 ) -> tuple[set[str], list[Ref]]:
-    """The nodes that compute something inside the branch, and what it reads from outside."""
+    """Returns the nodes that compute something inside the branch,
+    and what it reads from outside.
+    """
     inside, captured, pending, seen = set(), [], list(results), set()
     while pending:
         if (ref := pending.pop()) not in seen:

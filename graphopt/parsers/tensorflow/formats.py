@@ -35,7 +35,9 @@ _CONTENT_FIELD = 4
 
 
 def find_model(path: Path) -> tuple[Path, str] | None:
-    """The file, and whether it is a "Graph" or a "SavedModel". None if it is not TensorFlow's."""
+    """Returns the file, and whether it is a "Graph" or a "SavedModel". None if it is not
+    TensorFlow's.
+    """
     with suppress(OSError):
         if path.is_dir():
             for name in ("saved_model.pb", "saved_model.pbtxt"):

@@ -65,7 +65,7 @@ class Node:
 
 @dataclass
 class Body:
-    """The part of `nodes` that leads from `parameters` to `results`."""
+    """A body is the part of `nodes` that leads from `parameters` to `results`."""
 
     nodes: dict[str, Node]
     parameters: list[Ref]
@@ -73,7 +73,7 @@ class Body:
     is_function: bool = False
 
     def origin(self, ref: Ref) -> Ref:
-        """What `ref` is a plain copy of."""
+        """Returns what `ref` is a plain copy of."""
         for _ in self.nodes:
             node = self.nodes.get(ref.node)
             copies = node and node.op in ("Identity", "IdentityN") and ref.output < len(node.inputs)
@@ -83,14 +83,14 @@ class Body:
         return ref
 
     def readers(self, ref: Ref) -> set[str]:
-        """The operators that read `ref` or a copy of it, and "" if it is a result."""
+        """Returns the operators that read `ref` or a copy of it, and "" if it is a result."""
         nodes = (node for node in self.nodes.values() if node.op not in ("Identity", "IdentityN"))
         found = {node.op for node in nodes if ref in map(self.origin, node.inputs)}
         return found | {""} if ref in map(self.origin, self.results) else found
 
 
 class Callee:
-    """A function of the library. It is read only if something calls it."""
+    """A callee is a function of the library. It is read only if something calls it."""
 
     def __init__(self, name: str, library: Mapping[str, Any]) -> None:
         self.name, self._library = name, library
@@ -169,7 +169,9 @@ def in_order(
     *,
     controls: bool = False,
 ) -> list[Node]:
-    """The nodes that `wanted` needs, up to what is `given`, each after those that it reads."""
+    """Returns the nodes that `wanted` needs, up to what is `given`,
+    each after those that it reads.
+    """
     order: dict[str, Node] = {}
     path: dict[str, None] = {}
     pending: list[tuple[Ref, Node | None] | Node] = [(ref, None) for ref in wanted][::-1]  # type: ignore[assignment]

@@ -18,7 +18,7 @@ _RATHER_NOT_OUTPUTS = ("Const", *PLACEHOLDERS)
 
 @dataclass
 class Ports:
-    """By the names that the ONNX model gives them."""
+    """Ports go by the names that the ONNX model gives them."""
 
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
@@ -43,7 +43,7 @@ def serving_graph(saved_model: Any) -> Any:
 
 
 def signature_ports(meta_graph: Any, name: str | None) -> Ports:
-    """Empty if the SavedModel has no signature at all."""
+    """The ports are empty if the SavedModel has no signature at all."""
     found = {x.key: x.value for x in meta_graph.signature_def if not x.key.startswith("__")}
     if name is None and len(found) < 2:
         name = next(iter(found), None)

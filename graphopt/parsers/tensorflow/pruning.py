@@ -30,7 +30,7 @@ def prune(model: ir.Model) -> None:
 
 
 def release(node: ir.Node) -> None:
-    """Make it, and the nodes inside it, read nothing."""
+    """Makes it, and the nodes inside it, read nothing."""
     for part in (node, *(inner for body in subgraphs(node) for inner in walk(body))):
         part.resize_inputs(0)
 

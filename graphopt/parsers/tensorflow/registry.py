@@ -21,7 +21,7 @@ _WITHOUT_MEANING = frozenset(
         *("sparse_gradient", "use_cudnn_on_gpu", "validate_indices", "allowed_devices"),
     }
 )
-"""Attributes that only count inputs, name things, or steer TensorFlow's own execution."""
+"""These are attributes that only count inputs, name things, or steer TensorFlow's own execution."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ CONVERTERS: dict[str, Converter] = {}
 def converts(
     *ops: str, takes: Literal["tensors", "anything", "scope"] = "tensors"
 ) -> Callable[[_Function], _Function]:
-    """Register `function(builder, *inputs, **attributes)`. A keyword `op` gets the operator.
+    """Registers `function(builder, *inputs, **attributes)`. A keyword `op` gets the operator.
 
     A keyword's default is TensorFlow's, since a SavedModel leaves out attributes that have it.
     """

@@ -14,7 +14,7 @@ TYPE_NAMES = (
     *("FLOAT8_E4M3FN", "FLOAT8_E4M3FNUZ", "FLOAT8_E4M3B11FNUZ", "FLOAT8_E5M2FNUZ", "INT4", "UINT4"),
     *("INT2", "UINT2", "FLOAT4_E2M1FN"),
 )
-"""By number. A reference to a variable of a type has that number plus REFERENCE."""
+"""A type's number is its place here. A reference to a variable has that number plus REFERENCE."""
 
 REFERENCE = 100
 # A field is "number name type", and a star makes it repeated. Maps are lists of their entries.
@@ -55,7 +55,7 @@ _MESSAGES = {
 
 
 def message(name: str) -> Any:
-    """A new, empty one."""
+    """Returns a new, empty message of that kind."""
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tf.{name}"))()
 
 

@@ -26,10 +26,13 @@ WRITES_VARIABLE = re.compile(
 
 @dataclass(frozen=True)
 class Missing:
-    """A value that could not be made. That is an error only if an output needs it."""
+    """This stands for a value that could not be made.
+
+    That is an error only if an output needs it.
+    """
 
     causes: frozenset[tuple[str, str, str]]
-    """The operator, the reason, and the node."""
+    """These are the operator, the reason, and the node."""
 
     @staticmethod
     def among(*values: object) -> Missing | None:
@@ -38,7 +41,7 @@ class Missing:
 
 
 Made = dict[str, Sequence[Any] | Missing]
-"""The outputs of each node."""
+"""These are the outputs of each node."""
 
 
 class Scope:
@@ -47,7 +50,7 @@ class Scope:
     ) -> None:
         self.b, self.file, self.variable = b, file, variable
         self.node, self.body = Node("", ""), Body({}, [], [])
-        """Those at hand."""
+        """These are the node and the body at hand."""
         self._depth = self._converted = 0
 
     def call(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
@@ -120,7 +123,7 @@ class Scope:
 
 
 class _Located(GraphoptError):
-    """Its message already names the node."""
+    """This error's message already names the node."""
 
 
 def _lookup(body: Body, ref: Ref, given: Mapping[Ref, Any], made: Made) -> Any:

@@ -13,7 +13,7 @@ from graphopt.ir.io.weights import FileTensor, Tensor, WeightFile, derive, tenso
 from graphopt.parsers.tensorflow.schema import REFERENCE, TYPE_NAMES
 
 Declared = tuple[int | None, ...] | None
-"""A shape, with None for an unknown size or an unknown rank."""
+"""This is a shape, with None for an unknown size or an unknown rank."""
 
 _LARGEST_FILLED = 2 << 30
 _MOST_AXES = 64
@@ -31,7 +31,7 @@ _LISTS = {
 
 
 class TypeCode(int):
-    """One of TensorFlow's element types."""
+    """This is one of TensorFlow's element types."""
 
     @property
     def onnx(self) -> ir.DataType:
@@ -56,7 +56,7 @@ def static_shape_of(proto: Any) -> tuple[int, ...]:
 
 
 def listed_values(proto: Any) -> np.ndarray[Any, Any]:
-    """The last of them repeats to fill the shape."""
+    """The last of the listed values repeats to fill the shape."""
     dtype = TypeCode(proto.dtype).onnx
     values = list(getattr(proto, _LISTS[dtype.name]))
     if dtype == ir.DataType.STRING:

@@ -84,7 +84,7 @@ def _regular(path: Path) -> Path:
 
 
 def _assigned(body: Body, depth: int) -> Iterator[tuple[str, bytes]]:
-    """Each variable or parameter that the body restores, with its key."""
+    """Yields each variable or parameter that the body restores, with its key."""
     nodes = body.nodes
     for node in (
         nodes.values() if body.is_function else in_order(nodes, body.results, controls=True)
@@ -109,7 +109,9 @@ def _assigned(body: Body, depth: int) -> Iterator[tuple[str, bytes]]:
 
 
 def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The entries of a LevelDB table: a footer locates an index block, and that the others."""
+    """Yields the entries of a LevelDB table: a footer locates an index block,
+    and that the others.
+    """
     if len(data) < _FOOTER_BYTES or not data.endswith(INDEX_MAGIC):
         raise ValueError("it is cut off, or is not a checkpoint index")
     _, position = _block_place(data, len(data) - _FOOTER_BYTES)
@@ -141,5 +143,5 @@ def _block(data: bytes, place: slice) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _masked(checksum: int) -> int:
-    """As TensorFlow stores a CRC-32C."""
+    """Returns a CRC-32C as TensorFlow stores it."""
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -81,7 +81,7 @@ class Driver:
                 work.extendleft(reversed(made))
 
     def _rewrite(self, node: ir.Node) -> list[ir.Node] | None:
-        """Apply the first rule that fires, and return the nodes that it made."""
+        """Applies the first rule that fires, and returns the nodes that it made."""
         b, op = self._b, op_of(node)
         if node.op_identifier() in b.model.functions or not b.facts.is_standard(node):
             op = f"{node.domain}.{node.op_type}"
@@ -130,7 +130,7 @@ class Driver:
         return Decline("dynamic quantization would magnify the rounding, so this needs fast math")
 
     def _is_progress(self, pairs: Mapping[ir.Value, ir.Value]) -> bool:
-        """Replacing an output's Identity by another Identity is not."""
+        """Replacing an output's Identity by another Identity is no progress."""
         b = self._b
         if not is_output_stub(b.node) or b.new_nodes:
             return bool(pairs)
@@ -140,7 +140,9 @@ class Driver:
         return can_become_output(new, b.output)
 
     def _fits_constant_node(self, value: ir.Value) -> bool:
-        """Whether `value` is a constant that an output's node can hold without growing the file."""
+        """Says whether `value` is a constant that an output's node can hold without growing the
+        file.
+        """
         tensor = self._b.facts.tensor(value)
         return tensor is not None and (not use_count(value) or stored_bytes(tensor) <= SMALL_BYTES)
 

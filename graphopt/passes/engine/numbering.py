@@ -39,7 +39,7 @@ class Numbering:
             self._note_sizes(operand(node, 0))
 
     def twin(self, node: ir.Node) -> ir.Node | None:
-        """An earlier node that computes the same from the same inputs."""
+        """Returns an earlier node that computes the same from the same inputs."""
         key = self._computation(node)
         found = None if key is None else self._get(key)
         return found.producer() if found else None
@@ -47,11 +47,13 @@ class Numbering:
     def holding(
         self, dtype: ir.DataType | None, shape: tuple[Dim, ...] | None, elements: tuple[Dim, ...]
     ) -> ir.Value | None:
-        """An earlier small integer tensor with these symbolic elements."""
+        """Returns an earlier small integer tensor with these symbolic elements."""
         return self._get((dtype, shape, elements))
 
     def sized(self, size: Dim) -> ir.Value | None:
-        """An input, or a tensor whose shape is already read, that has an axis of this size."""
+        """Returns an input, or a tensor whose shape is already read,
+        that has an axis of this size.
+        """
         return self._get(size)
 
     def _note_sizes(self, value: ir.Value) -> None:

@@ -12,7 +12,7 @@ from graphopt.passes.engine.rule import Rule
 
 UserPass = Callable[[ir.Model], object]
 Site = tuple[str, str]
-"""One rewrite: the rule's name, and the name of the value at which it fires."""
+"""This is one rewrite: the rule's name, and the name of the value at which it fires."""
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,18 @@ class Options:
     fp16: bool = False
     fast_math: bool = False
     rules: tuple[Rule, ...] = ()
-    """The user's, tried after ours."""
+    """The user's rules are tried after the built-in ones."""
     passes: tuple[UserPass, ...] = ()
-    """The user's, run once the clutter is gone and before any fusion."""
+    """The user's passes run once the clutter is gone, and before any fusion."""
     skip: frozenset[str] = frozenset()
-    """Rules that never fire."""
+    """These are rules that never fire."""
     largest_fold: int | None = None
     """A constant of more bytes is folded only if it is no larger than what it replaces."""
     annotate: bool = True
-    """Whether the result declares the inferred shapes of inner values."""
+    """This says whether the result declares the inferred shapes of inner values."""
     skip_sites: frozenset[Site] = frozenset()
     fuel: int | None = None
-    """Stop after this many rewrites. They come in a fixed order, so halving finds a bad one."""
+    """The run stops after this many rewrites.
+
+    They come in a fixed order, so halving finds a bad one.
+    """

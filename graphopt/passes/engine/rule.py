@@ -16,24 +16,25 @@ ANY_OP = "*"
 
 
 class Exactness(enum.Enum):
-    """How closely a rewrite keeps float results. Integer results never change."""
+    """This says how closely a rewrite keeps float results. Integer results never change."""
 
     BITWISE = "bitwise"
-    """The same bits, NaN payloads aside."""
+    """The result has the same bits, NaN payloads aside."""
     ROUNDING = "rounding"
     """Float arithmetic is reordered, so the last digits may differ."""
     FINITE = "finite"
-    """Assumes that no NaN, infinity or signed zero occurs. Fires only with fast math."""
+    """The rule assumes that no NaN, infinity or signed zero occurs. It fires only with fast math.
+    """
 
 
 class Phase(enum.IntEnum):
-    """The earliest phase in which a rule fires. Each phase runs until nothing changes."""
+    """A rule fires from its own phase on. Each phase runs until nothing changes."""
 
     SIMPLIFY = 0
     FUSE = 1
-    """Patterns of many nodes, which only show once the clutter is gone."""
+    """These are patterns of many nodes, which only show once the clutter is gone."""
     FINISH = 2
-    """Rewrites that would hide such patterns."""
+    """These are rewrites that would hide such patterns."""
 
 
 class Decline(NamedTuple):
@@ -44,7 +45,7 @@ class Decline(NamedTuple):
 
 Replacement: TypeAlias = "ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value]"
 Outcome: TypeAlias = "Replacement | Decline | None"
-"""New values for the node's outputs, a refusal, or None where the pattern is absent."""
+"""A rule returns new values for the node's outputs, a refusal, or None if its pattern is absent."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ def rule(
     phase: Phase = Phase.SIMPLIFY,
     when: Callable[[Builder], bool] | None = None,
 ) -> Callable[[Callable[..., Outcome]], Rule]:
-    """Make a rule of `function(builder, *node_inputs)`, for the nodes of `ops`.
+    """Makes a rule of `function(builder, *node_inputs)`, for the nodes of `ops`.
 
-    The function's name names the rule, and the first paragraph of its docstring is the law.
-    `when` says, once for each model, whether the rule suits the opset and the target.
+    The function's name names the rule, and the first paragraph of its docstring is the law. `when`
+    says, once for each model, whether the rule suits the opset and the target.
     """
 
     def make(function: Callable[..., Outcome]) -> Rule:

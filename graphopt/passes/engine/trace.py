@@ -49,7 +49,10 @@ class Trace:
     def fired(
         self, site: Site, node: ir.Node, facts: Facts, replaced: Iterable[ir.Value]
     ) -> RewriteDiff | None:
-        """Call it before the graph changes. A diff that it returns is to be finished after."""
+        """Records a rewrite before the graph changes.
+
+        A diff that it returns is to be finished afterwards.
+        """
         self.steps.append(step := Rewrite(site, describe(node)))
         _log.debug("%s fires at %s", step.rule, step.node)
         if self.diffs is None or step.rule in self.diffs:

@@ -19,7 +19,7 @@ _SLACK = {ir.DataType.FLOAT16: 1e-3, ir.DataType.BFLOAT16: 8e-3, ir.DataType.DOU
 
 
 def sole(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that makes `value`, if it is one of `ops` and only one reader needs it."""
+    """Returns the node that makes `value`, if it is one of `ops` and only one reader needs it."""
     node = made_by(value, *ops)
     if node is None or value is None or use_count(value) != 1:
         return None
@@ -31,7 +31,10 @@ def both_orders(x: ir.Value, y: ir.Value) -> tuple[tuple[ir.Value, ir.Value], ..
 
 
 def constant_last(facts: Facts, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
-    """A binary node's other operand and its constant one. Sub and Div must have it second."""
+    """Returns a binary node's other operand and its constant one.
+
+    Sub and Div must have it second.
+    """
     x, y = operand(node, 0), operand(node, 1)
     if facts.tensor(y) is not None:
         return x, y
@@ -39,7 +42,7 @@ def constant_last(facts: Facts, node: ir.Node) -> tuple[ir.Value, ir.Value] | No
 
 
 def keeps_shape(facts: Facts, x: ir.Value, other: ir.Value) -> bool:
-    """Whether broadcasting against `other` is sure to leave `x`'s shape as it is."""
+    """Says whether broadcasting against `other` is sure to leave `x`'s shape as it is."""
     shape, sizes = facts.shape(x), facts.shape(other)
     if sizes == ():
         return True
@@ -52,7 +55,9 @@ def keeps_shape(facts: Facts, x: ir.Value, other: ir.Value) -> bool:
 
 
 def along_axis(facts: Facts, constant: ir.Value, rank: int, axis: int, size: int) -> Array | None:
-    """A constant as a float64 vector, if in a tensor of `rank` it varies along `axis` alone."""
+    """Returns a constant as a float64 vector, if in a tensor of `rank` it varies along `axis`
+    alone.
+    """
     shape = facts.static_shape(constant)
     if shape is None or len(shape) > rank or facts.tensor(constant) is None:
         return None
@@ -65,7 +70,7 @@ def along_axis(facts: Facts, constant: ir.Value, rank: int, axis: int, size: int
 def kept_reduction(
     facts: Facts, value: ir.Value, op: str
 ) -> tuple[ir.Value, tuple[int, ...]] | None:
-    """What `value` is the reduction `op` of, and over which axes, if it keeps them."""
+    """Returns what `value` is the reduction `op` of, and over which axes, if it keeps them."""
     node = made_by(value, op)
     if node is None or node in facts.invalid or not attr(node, "keepdims", 1):
         return None
@@ -74,13 +79,13 @@ def kept_reduction(
 
 
 def is_about(found: float, ideal: float, dtype: ir.DataType | None) -> bool:
-    """Whether `found` is `ideal`, give or take the rounding of a few constants to `dtype`."""
+    """Says whether `found` is `ideal`, give or take the rounding of a few constants to `dtype`."""
     return math.isclose(found, ideal, rel_tol=_SLACK.get(dtype, 3e-7))  # type: ignore[arg-type]
 
 
 @dataclass
 class Product:
-    """coefficient * prod(factors) / prod(divisors)"""
+    """A product is coefficient * prod(factors) / prod(divisors)."""
 
     coefficient: float = 1.0
     factors: list[ir.Value] = field(default_factory=list)
@@ -88,7 +93,7 @@ class Product:
 
 
 def as_product(facts: Facts, value: ir.Value) -> Product:
-    """Flatten the float multiplications and divisions that only `value` needs."""
+    """Flattens the float multiplications and divisions that only `value` needs."""
     result = Product()
 
     def collect(part: ir.Value, power: int, depth: int) -> None:
@@ -113,7 +118,9 @@ Polynomial = dict[int, float]
 
 
 def as_polynomial(facts: Facts, value: ir.Value, x: ir.Value, depth: int = 0) -> Polynomial | None:
-    """`value` as coefficients by power of `x`, if it is made of nothing but `x` and scalars."""
+    """Returns `value` as coefficients by power of `x`, if it is made of nothing but `x` and
+    scalars.
+    """
     if value is x:
         return {1: 1.0}
     if (number := facts.scalar(value)) is not None:

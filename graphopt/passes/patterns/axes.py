@@ -15,7 +15,7 @@ from graphopt.passes.engine.builder import Builder
 
 Perm = tuple[int, ...]
 _ALONG_AXIS = {"ArgMax": 0, "ArgMin": 0, "Concat": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
-"""With the axis that each takes by default."""
+"""Each of these has the axis that it takes by default."""
 
 
 def inverse(perm: Perm) -> Perm:
@@ -42,7 +42,7 @@ def can_move(b: Builder, node: ir.Node) -> bool:
 
 
 def dropped_axes(b: Builder, node: ir.Node) -> tuple[int, ...]:
-    """The axes of a movable node's input that its output lacks."""
+    """Returns the axes of a movable node's input that its output lacks."""
     if attr(node, "keepdims", 1):
         return ()
     if op_of(node) in REDUCTIONS:
@@ -70,7 +70,7 @@ def transposed(b: Builder, value: ir.Value, perm: Perm) -> ir.Value:
 
 
 def in_layout(b: Builder, node: ir.Node, data: list[ir.Value], perm: Perm) -> Sequence[ir.Value]:
-    """`node` on transposed operands: its axis `a` is now axis `place[a]`."""
+    """Returns `node` on transposed operands: its axis `a` is now axis `place[a]`."""
     op, place, changes = op_of(node), inverse(perm), {}
     if op in REDUCTIONS:
         axes = [place[axis] for axis in forms.reduced_axes(b.facts, node) or ()]

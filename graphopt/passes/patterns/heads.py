@@ -18,7 +18,9 @@ _UNCHANGED = (0, 1, 2, 3)
 
 
 class Heads(NamedTuple):
-    """A [batch, heads, length, size] operand, as a Transpose of `source` that is not made yet."""
+    """This is a [batch, heads, length, size] operand, as a Transpose of `source` that is not made
+    yet.
+    """
 
     source: ir.Value
     perm: tuple[int, ...]
@@ -38,19 +40,19 @@ class Heads(NamedTuple):
 
     @property
     def is_packable(self) -> bool:
-        """Whether the heads lie side by side, so that joining them moves nothing."""
+        """Says whether the heads lie side by side, so that joining them moves nothing."""
         return self.perm == BY_HEAD
 
     def separate(self, b: Builder) -> ir.Value:
         return self.source if self.perm == _UNCHANGED else b.Transpose(self.source, perm=self.perm)
 
     def packed(self, b: Builder) -> ir.Value:
-        """As [batch, length, heads * size]."""
+        """Returns the operand as [batch, length, heads * size]."""
         _, heads, _, size = self.shape(b)
         return b.Reshape(self.source, b.constant([0, 0, heads * size]))
 
     def without_groups(self, b: Builder) -> Heads:
-        """The operand before each of its heads was repeated for a group of query heads."""
+        """Returns the operand before each of its heads was repeated for a group of query heads."""
         if self.perm == _UNCHANGED and (source := _gathered_by_group(b, self.source)):
             return Heads.of(b, source)
         merge = made_by(self.source, "Reshape") if self.perm == _UNCHANGED else None
@@ -72,7 +74,9 @@ class Heads(NamedTuple):
         )
 
     def without_cache(self, b: Builder) -> tuple[ir.Value, Heads] | None:
-        """The past and the new part, if this is their Concat and only attention computes on it."""
+        """Returns the past and the new part, if this is their Concat and only attention computes on
+        it.
+        """
         concat = made_by(self.source, "Concat") if self.perm == _UNCHANGED else None
         if concat is None or len(concat.inputs) != 2 or attr(concat, "axis") not in (2, -2):
             return None
@@ -94,7 +98,9 @@ def _gathered_by_group(b: Builder, value: ir.Value) -> ir.Value | None:
 
 
 def feeds_only(value: ir.Value, node: ir.Node, depth: int = 16) -> bool:
-    """Whether a plain chain leads from `value` to `node`, and no other node reads any of it."""
+    """Says whether a plain chain leads from `value` to `node`,
+    and no other node reads any of it.
+    """
     readers = value.consumers()
     if len(readers) != 1 or readers[0] is node:
         return readers == (node,)

@@ -32,7 +32,7 @@ _GELU_ARGUMENTS = {
 
 
 class _Gated(NamedTuple):
-    """x * (slope * function(argument(x)) + offset)"""
+    """This stands for x * (slope * function(argument(x)) + offset)."""
 
     x: ir.Value
     function: ir.Node
@@ -118,7 +118,7 @@ def _match_gate(b: Builder, *functions: str) -> _Gated | None:
 
 
 def _find(value: ir.Value, x: ir.Value, functions: tuple[str, ...], depth: int) -> ir.Node | None:
-    """The function that `value` applies scalar arithmetic to."""
+    """Returns the function that `value` applies scalar arithmetic to."""
     if value is x or (function := made_by(value, *functions)):
         return None if value is x else function
     node = made_by(value, "Add", "Sub", "Mul", "Div", "Neg") if depth else None

@@ -26,7 +26,7 @@ _MOST_MASKS = 3
 
 @dataclass
 class _Match:
-    """softmax(scale * query @ keys + masks) @ value, with the keys as columns."""
+    """This stands for softmax(scale * query @ keys + masks) @ value, with the keys as columns."""
 
     query: ir.Value
     keys: ir.Value
@@ -34,7 +34,7 @@ class _Match:
     masks: list[ir.Value]
     scale: float
     zeroes_nan: bool
-    """Whether a row that is masked throughout gives zeros and not NaN."""
+    """This says whether a row that is masked throughout gives zeros and not NaN."""
     causal: bool = False
 
 
@@ -79,7 +79,7 @@ def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
 def _scores(
     b: Builder, value: ir.Value, depth: int
 ) -> tuple[ir.Node, float, list[ir.Value]] | None:
-    """The product under `value`, its scale, and the masks that are then added to it."""
+    """Returns the product under `value`, its scale, and the masks that are then added to it."""
     if use_count(value) != 1:
         return None
     product, scale = _unscaled(b, value)
@@ -99,7 +99,7 @@ def _scores(
 
 
 def _without_nan_guard(b: Builder, weights: ir.Value) -> ir.Value | None:
-    """p, if `weights` is Where(IsNaN(p), 0, p) and nothing else reads p."""
+    """Returns p, if `weights` is Where(IsNaN(p), 0, p) and nothing else reads p."""
     where = sole(weights, "Where")
     test = where and sole(where.inputs[0], "IsNaN")
     if not where or not test or test.inputs[0] is not where.inputs[2]:

@@ -30,7 +30,7 @@ def clip_chain(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 
 
 def clip_bounds(b: Builder, node: ir.Node) -> tuple[float, float] | None:
-    """Infinite where a bound is left out."""
+    """A bound that is left out is infinite."""
     if op_of(node) == "Relu":
         return 0, math.inf
     bounds = []

@@ -53,7 +53,10 @@ def _means_the_same(model: ir.Model, function: ir.Function, node: ir.Node) -> bo
 
 @dataclass
 class _Splicer:
-    """Copies a body under fresh names. Values that it does not define stand for themselves."""
+    """A splicer copies a body under fresh names.
+
+    Values that it does not define stand for themselves.
+    """
 
     b: Builder
     values: dict[ir.Value, ir.Value | None]

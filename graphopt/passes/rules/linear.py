@@ -23,7 +23,7 @@ _OVERFLOWS = Decline("the new weights would not fit their type")
 
 
 class Affine(NamedTuple):
-    """x * scale + shift, by channel. None stands for 1 and for 0."""
+    """This stands for x * scale + shift, by channel. None stands for 1 and for 0."""
 
     scale: Array | None = None
     shift: Array | None = None
@@ -123,7 +123,9 @@ def zero_bias(b: Builder, x: ir.Value, weights: ir.Value, bias: ir.Value | None 
 
 
 def channel_affine(b: Builder, x: ir.Value, constant: ir.Value, axis: int) -> Affine | Decline:
-    """The Add, Sub, Mul or Div at hand as a map on `x`'s channels, which lie along `axis`."""
+    """Returns the Add, Sub, Mul or Div at hand as a map on `x`'s channels,
+    which lie along `axis`.
+    """
     shape = b.shape(x)
     if not shape or not isinstance(channels := shape[axis], int) or not b.facts.is_float(constant):
         return Decline("the input is not floats with a static number of channels")
@@ -140,7 +142,7 @@ def channel_affine(b: Builder, x: ir.Value, constant: ir.Value, axis: int) -> Af
 def compose(
     b: Builder, scale: ir.Value, shift: ir.Value | None, after: Affine
 ) -> tuple[ir.Value, ir.Value | None] | Decline:
-    """The scale and shift that do the work of `scale`, `shift` and then `after`."""
+    """Returns the scale and shift that do the work of `scale`, `shift` and then `after`."""
     if not b.may_alter(scale) or not (shift is None or b.may_alter(shift)):
         return _NOT_OURS
     dtype = b.dtype(scale)
@@ -232,7 +234,9 @@ def _shifted(
 
 
 def _fits(values: Array, dtype: ir.DataType | None) -> bool:
-    """Whether rounding to `dtype` neither overflows nor wipes out the largest of the values."""
+    """Says whether rounding to `dtype` neither overflows nor wipes out the
+    largest of the values.
+    """
     assert dtype is not None
     with np.errstate(all="ignore"):
         error = abs(values.astype(dtype.numpy()).astype(np.float64) - values)

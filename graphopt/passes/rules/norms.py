@@ -30,7 +30,7 @@ _ROUNDING = Exactness.ROUNDING
 
 
 class _Normalised(NamedTuple):
-    """x / sqrt(mean(x², axes) + epsilon), times what else is in `rest`."""
+    """This stands for x / sqrt(mean(x², axes) + epsilon), times what else is in `rest`."""
 
     x: ir.Value
     axes: tuple[int, ...]

@@ -63,7 +63,7 @@ def pad_into_average_pool(b: Builder, x: ir.Value) -> Outcome:
 
 
 def _merged_pads(b: Builder, pad: ir.Node) -> list[int] | Decline:
-    """The window operator's `pads` with those of the Pad before it added."""
+    """Returns the window operator's `pads` with those of the Pad before it added."""
     padding = _plain_padding(b, pad)
     if padding is None:
         return _NOT_PLAIN

@@ -23,9 +23,11 @@ from graphopt.passes.patterns.arithmetic import both_orders
 class _Cell(NamedTuple):
     composite: Composite
     states: list[ir.Value]
-    """The body's inputs, the hidden state first."""
+    """These are the body's inputs, the hidden state first."""
     gates: list[tuple[Affine, Affine]]
-    """In ONNX's order, each as its part from the input and its part from the hidden state."""
+    """The gates are in ONNX's order, each as its part from the input and that from the hidden
+    state.
+    """
     attributes: dict[str, Any]
 
 
@@ -130,7 +132,7 @@ class _Gates(NamedTuple):
 def _lstm(
     b: Builder, x: ir.Value, h: ir.Value, c: ir.Value, updates: dict[ir.Value, ir.Value]
 ) -> Iterator[_Cell]:
-    """c' = f * c + i * g, and h' = o * tanh(c')"""
+    """Matches c' = f * c + i * g, and h' = o * tanh(c')."""
     gates = _Gates(b, x, h)
     outs = [
         o
@@ -149,7 +151,7 @@ def _lstm(
 
 
 def _gru(b: Builder, x: ir.Value, h: ir.Value, update: ir.Value) -> Iterator[_Cell]:
-    """h' = z * h + (1 - z) * tanh(candidate)"""
+    """Matches h' = z * h + (1 - z) * tanh(candidate)."""
     gates = _Gates(b, x, h)
     for kept, added in _operands(update, "Add"):
         keeps = [z for z, old in _operands(kept, "Mul") if old is h]
@@ -170,7 +172,9 @@ def _gru(b: Builder, x: ir.Value, h: ir.Value, update: ir.Value) -> Iterator[_Ce
 def _candidates(
     b: Builder, candidate: ir.Value, x: ir.Value, h: ir.Value
 ) -> Iterator[tuple[ir.Value, tuple[Affine, Affine], int]]:
-    """The reset gate, the candidate's two parts, and whether the reset follows the product."""
+    """Yields the reset gate, the candidate's two parts,
+    and whether the reset follows the product.
+    """
     for plain, gated in _operands(candidate, "Add"):
         for reset, recurrent in _operands(gated, "Mul"):
             first, second = as_affine(b.facts, plain, (x,)), as_affine(b.facts, recurrent, (h,))

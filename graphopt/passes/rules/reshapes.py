@@ -40,7 +40,9 @@ def _only_reshapes(b: Builder, node: ir.Node) -> bool:
 
 
 def _ignores_input_shape(b: Builder, source: ir.Value, target: ir.Value | None) -> bool:
-    """Whether the Reshape at hand gives the same on `source`: a 0 copies a size of its input."""
+    """Says whether the Reshape at hand gives the same on `source`:
+    a 0 copies a size of its input.
+    """
     entries, shape = b.facts.dims(target), b.shape(source)
     if attr(b.node, "allowzero", 0) or 0 not in (b.facts.ints(target) or [0]):
         return True

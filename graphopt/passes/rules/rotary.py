@@ -88,7 +88,7 @@ def _match(
 
 
 def _unrotated(b: Builder, value: ir.Value) -> ir.Value | None:
-    """x, if `value` is [-x2, x1] for the halves x1 and x2 of x's last axis."""
+    """Returns x, if `value` is [-x2, x1] for the halves x1 and x2 of x's last axis."""
     concat, shape = sole(value, "Concat"), b.shape(value)
     negation = sole(concat.inputs[0], "Neg") if concat and len(concat.inputs) == 2 else None
     if (
@@ -107,7 +107,7 @@ def _unrotated(b: Builder, value: ir.Value) -> ir.Value | None:
 
 
 def _piece(b: Builder, value: ir.Value) -> tuple[ir.Value, tuple[int, int, int] | None] | None:
-    """The tensor that `value` is cut from, with the axis, the start and the end."""
+    """Returns the tensor that `value` is cut from, with the axis, the start and the end."""
     if node := made_by(value, "Slice"):
         return operand(node, 0), static_range(b, node)
     node, rank = made_by(value, "Split"), b.rank(value)
@@ -149,7 +149,7 @@ def _repeats_its_half(b: Builder, table: ir.Value, depth: int) -> bool:
 
 
 def _cache(b: Builder, table: ir.Value, x: ir.Value) -> ir.Value:
-    """The table as the operator takes it: [batch, length, size / 2]."""
+    """Returns the table as the operator takes it: [batch, length, size / 2]."""
     shape = b.shape(table)
     assert shape is not None and isinstance(shape[-1], int)
     if len(shape) == 4:

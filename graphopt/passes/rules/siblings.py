@@ -130,7 +130,7 @@ def _moves_data(b: Builder, x: ir.Value, perm: tuple[int, ...]) -> bool:
 
 
 def _readers(b: Builder, op: str) -> list[ir.Node]:
-    """The one reader of each piece of the Split at hand, if they are all `op`."""
+    """Returns the one reader of each piece of the Split at hand, if they are all `op`."""
     readers = [only_user(piece) for piece in b.node.outputs]
     for node, piece in zip(readers, b.node.outputs):
         if node is None or op_of(node) != op or node.inputs[0] is not piece or not b.is_ahead(node):

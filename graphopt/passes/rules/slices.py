@@ -53,7 +53,9 @@ def _constant_cuts(b: Builder, node: ir.Node) -> Cuts | None:
 
 
 def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
-    """The axis, start and end of a Slice or Gather that takes one static run of a static axis."""
+    """Returns the axis, start and end of a Slice or Gather that takes one static run of a static
+    axis.
+    """
     shape = b.shape(node.inputs[0])
     if shape is None or node in b.facts.invalid:
         return None

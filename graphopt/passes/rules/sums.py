@@ -74,7 +74,9 @@ def unstack_sum(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 
 
 def _is_stack(b: Builder, concat: ir.Node, shape: Shape, axes: tuple[int, ...] | None) -> bool:
-    """Whether the reduction at hand, of the Concat in `shape`, adds its operands to each other."""
+    """Says whether the reduction at hand, of the Concat in `shape`, adds its operands to each
+    other.
+    """
     each, count = b.shape(b.output), len(concat.inputs)
     if not each or not axes or any(b.shape(part) != each for part in concat.inputs):
         return False

@@ -84,7 +84,9 @@ def cancel_transposes(b: Builder, x: ir.Value) -> Outcome:
 
 
 def _region(b: Builder, x: ir.Value, rank: int) -> list[ir.Node]:
-    """The nodes that can change layout and that only lead to the Transpose at hand, in order."""
+    """Returns the nodes that can change layout and that only lead to the Transpose at hand, in
+    order.
+    """
     found: dict[ir.Node, None] = {}
     pending = [x]
     while pending and len(found) < _LARGEST_REGION:
@@ -101,7 +103,7 @@ def _region(b: Builder, x: ir.Value, rank: int) -> list[ir.Node]:
 
 
 def _cost(b: Builder, leaf: ir.Value, perm: Perm, region: Sequence[ir.Node]) -> int | None:
-    """How many more nodes there are once `leaf` is transposed too."""
+    """Returns how many more nodes there are once `leaf` is transposed too."""
     shape = b.shape(leaf)
     if shape is None:
         return None

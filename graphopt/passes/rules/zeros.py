@@ -75,7 +75,7 @@ def _other_and_zero(b: Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.
 
 
 def _filled(b: Builder, number: int, x: ir.Value, partner: ir.Value | None) -> ir.Value:
-    """`number` in the shape that `x` and `partner` broadcast to, whatever their ranks."""
+    """Returns `number` in the shape that `x` and `partner` broadcast to, whatever their ranks."""
     dtype, shape = b.dtype(partner or x), b.facts.static_shape(b.output)
     if shape is not None and math.prod(shape) <= _MOST_STORED:
         return b.constant(np.full(shape, number), dtype)

@@ -17,7 +17,10 @@ from graphopt.ir.symbolic.dims import declarable
 from graphopt.passes.transforms.cleanup import unlist_legacy_weights
 
 Shapes = Mapping[str, Sequence[int | str | None]]
-"""By the input's name, which may be empty for a sole one. -1 is dynamic, and None as before."""
+"""Shapes go by the input's name, which may be empty for a sole one.
+
+-1 is dynamic; None is as before.
+"""
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,11 @@ class Interface:
     outputs: Sequence[str] = ()
     dropped_outputs: Sequence[str] = ()
     freeze: bool = False
-    """Whether inputs that have a default become constants."""
+    """This says whether inputs that have a default become constants."""
     types: Mapping[str, ir.DataType] = field(default_factory=dict)
     """A Cast gives each of these inputs and outputs its type."""
     floats: ir.DataType | None = None
-    """The type of every other float32 input and output."""
+    """This is the type of every other float32 input and output."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

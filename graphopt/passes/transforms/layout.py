@@ -25,7 +25,7 @@ _CHANNELS_FIRST = (
 )
 _FIRST, _LAST = "channels first", "channels last"
 _TRANSPOSE, _RESHAPE, _PREFERENCE = 1 << 32, 1 << 16, 1
-"""Costs. No number of one kind outweighs one of the kind before."""
+"""These are costs. No number of one kind outweighs one of the kind before."""
 
 
 @model_pass()
@@ -55,7 +55,7 @@ class _Choice:
         self._b, self._graph, self._perm, self._back = b, graph, perm, axes.inverse(perm)
 
     def channels_first(self) -> list[ir.Node]:
-        """In graph order."""
+        """Returns the nodes that should move, in graph order."""
         sides: dict[ir.Value, set[Hashable]] = {}
         pending = list(self._beside_convolutions())
         while pending:
@@ -94,7 +94,9 @@ class _Choice:
                     yield after.outputs[0]
 
     def _sides(self, value: ir.Value) -> Iterator[Hashable]:
-        """Of its maker and its readers: one of the two layouts, or a node that has a choice."""
+        """Yields the side of its maker and of each reader: a layout,
+        or a node that has a choice.
+        """
         maker = value.producer()
         if maker is not None and self._is_movable(maker) and value in self._operands(maker):
             yield maker
@@ -126,7 +128,7 @@ class _Choice:
         return (not dropped or left == sorted(left)) and not axes.is_norm_statistic(b, node, rank)
 
     def _operands(self, node: ir.Node) -> list[ir.Value]:
-        """The values that are in the node's layout."""
+        """Returns the values that are in the node's layout."""
         return [
             *axes.data_inputs(node),
             *(() if axes.dropped_axes(self._b, node) else node.outputs),
@@ -144,7 +146,9 @@ class _Choice:
         return _RESHAPE if order == sorted(order) else _TRANSPOSE
 
     def _fusable(self, nodes: list[ir.Node]) -> set[ir.Node]:
-        """Those that a convolution could absorb: a Pad before it, or what only it feeds."""
+        """Returns the nodes that a convolution could absorb: a Pad before it, or what only it
+        feeds.
+        """
         found: set[ir.Node] = set()
         for node in nodes:
             makers = [x.producer() for x in axes.data_inputs(node) if not self._is_free(x)]

@@ -51,7 +51,7 @@ class _Converter:
     def __init__(self, b: Builder) -> None:
         self._b = b
         self._wide: set[ir.Value] = set()
-        """Values whose range float16 may not hold."""
+        """These are values whose range float16 may not hold."""
         self._halves: dict[ir.Value, ir.Value] = {}
         self._fits: dict[ir.Value, bool] = {}
 
@@ -68,7 +68,7 @@ class _Converter:
                 self._narrow(node, slots)
 
     def _float_slots(self, node: ir.Node) -> list[int]:
-        """The float32 inputs that may be float16, if every float32 output then follows."""
+        """Returns the float32 inputs that may be float16, if every float32 output then follows."""
         b = self._b
         schema: Any = schema_of(node.op_type, b.opset)
         if node.domain or not b.facts.is_standard(node) or subgraphs(node) or is_random(node):
@@ -108,7 +108,9 @@ class _Converter:
         return op not in _PRODUCTS and any(value in self._wide for value in inputs)
 
     def _normalises(self, node: ir.Node) -> bool:
-        """Dividing by a root, as a written-out norm does, or weighing an ordinary value."""
+        """Says whether the node divides by a root, as a written-out norm does, or weighs an
+        ordinary value.
+        """
         op = op_of(node)
         if op == "Div":
             return made_by(node.inputs[1], "Sqrt", "ReduceL2", "ReduceSum") is not None
@@ -159,7 +161,7 @@ class _Converter:
 
 
 def _fits(array: np.ndarray) -> bool:
-    """Whether float16 holds the largest finite element, and does not flush it towards zero."""
+    """Says whether float16 holds the largest finite element, and does not flush it towards zero."""
     largest = max(
         -array.min(initial=0, where=np.isfinite(array)),
         array.max(initial=0, where=np.isfinite(array)),

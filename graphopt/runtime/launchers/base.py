@@ -23,14 +23,15 @@ class Launcher(ABC):
     """A launcher serves one Program. These defaults suit one that compiles, and runs at once."""
 
     name: str
-    """What `Program.device` says."""
+    """This says what `Program.device` says."""
     device: torch.device
     gpu: Gpu
-    """The GPU that kernels are tiled for."""
+    """This is the GPU that kernels are tiled for."""
     runs_stored_code = False
-    """Whether it has `load`. If not, the source of a bundle's kernels is generated again."""
+    """This says whether it has `load`. If not, the source of a bundle's kernels is generated again.
+    """
     measures_time = False
-    """Whether it has `seconds` and `wait`."""
+    """This says whether it has `seconds` and `wait`."""
 
     def __init__(self) -> None:
         self._turns = threading.Lock()
@@ -48,7 +49,9 @@ class Launcher(ABC):
         """
 
     def is_capturing(self) -> bool:
-        """Whether the caller is recording a graph, so that launches are stored and do not run."""
+        """Says whether the caller is recording a graph,
+        so that launches are stored and do not run.
+        """
         return False
 
     def in_turn(self, kept: KeptTensors = tuple) -> AbstractContextManager[object]:
@@ -59,14 +62,14 @@ class Launcher(ABC):
         return self._turns
 
     def fits(self, kernel: Kernel, gpu: Gpu) -> bool:
-        """Whether the kernel stays within the registers and the LDS.
+        """Says whether the kernel stays within the registers and the LDS.
 
         A general kernel is seldom needed, so it is not compiled until it is.
         """
         return not kernel.promises or toolchain.fits(kernel, gpu)
 
     def can_run(self, gpu: Gpu) -> bool:
-        """Whether it can execute a plan that was made for `gpu`."""
+        """Says whether it can execute a plan that was made for `gpu`."""
         return gpu.arch == self.gpu.arch
 
     def load(self, kernels: Mapping[str, Kernel], code: Mapping[str, CodeObject]) -> None:

@@ -29,7 +29,7 @@ def using_launcher(make: MakeLauncher) -> Iterator[None]:
 
 
 def substitute() -> MakeLauncher | None:
-    """What stands in for the GPU now. A cache of Programs must have it in its key."""
+    """Returns what stands in for the GPU now. A cache of Programs must have it in its key."""
     return _substitutes[-1] if _substitutes else None
 
 
@@ -38,7 +38,7 @@ def has_gpu() -> bool:
 
 
 def choose_launcher() -> Launcher:
-    """The GPU's launcher, or the interpreter if there is no GPU."""
+    """Returns the GPU's launcher, or the interpreter if there is no GPU."""
     require_triton()
     if make := substitute():
         return make()
@@ -53,7 +53,10 @@ def choose_launcher() -> Launcher:
 
 
 def usable_gpu() -> Launcher | None:
-    """The GPU's launcher, or None. If there is a GPU that cannot be used, a warning says why."""
+    """Returns the GPU's launcher, or None.
+
+    If there is a GPU that cannot be used, a warning says why.
+    """
     try:
         return choose_launcher() if has_gpu() else None
     except UnsupportedError as error:
@@ -62,7 +65,7 @@ def usable_gpu() -> Launcher | None:
 
 
 def measuring_gpu() -> Launcher | None:
-    """A launcher that can time kernels, or None."""
+    """Returns a launcher that can time kernels, or None."""
     launcher = usable_gpu()
     return launcher if launcher and launcher.measures_time else None
 

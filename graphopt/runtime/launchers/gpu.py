@@ -20,8 +20,10 @@ from graphopt.runtime.launchers.base import KeptTensors, Launcher, Work
 
 _REPEATS, _TRIALS = 20, 3
 _COMPILED: dict[tuple[int, str], Any] = {}
-"""Triton's kernels, by device and name. Triton unloads one that is dropped, though a captured graph
-or a queued launch may still need it."""
+"""Kernels are kept by device and name.
+
+Triton unloads one that is dropped, though a captured graph or a queued launch may still need it.
+"""
 
 
 class GpuLauncher(Launcher):

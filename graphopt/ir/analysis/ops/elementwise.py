@@ -141,7 +141,7 @@ def _map(
 
 
 def _in_range(data: Data | None, dtype: ir.DataType | None) -> Data | None:
-    """Forget the elements that would wrap around in `dtype`."""
+    """Forgets the elements that would wrap around in `dtype`."""
     if data is None or dtype is None or dtype == _BOOL:
         return data
     limit = 1 << (dtype.bitwidth - 1)

@@ -47,7 +47,7 @@ _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 def constant_tensor(node: ir.Node) -> Tensor:
-    """The tensor of a Constant node, in whichever attribute it is given."""
+    """Returns the tensor of a Constant node, in whichever attribute it is given."""
     if len(node.attributes) != 1:
         raise ShapeConflict("a Constant takes exactly one attribute")
     (attribute,) = node.attributes.values()
@@ -115,7 +115,7 @@ def arange(facts: Facts, node: ir.Node) -> Result:
 
 
 def _float_range_length(facts: Facts, node: ir.Node) -> int | None:
-    """Unknown where the precision of the division could decide it."""
+    """The length is unknown where the precision of the division could decide it."""
     start, limit, step = (facts.scalar(value) for value in node.inputs)
     if (
         start is None
@@ -144,7 +144,7 @@ def reshape(facts: Facts, node: ir.Node) -> Result:
 
 
 def reshaped(source: Shape | None, target: Data, *, allow_zero: bool) -> Data:
-    """The shape that Reshape gives. A symbolic entry, too, may turn out to be 0 or -1."""
+    """Returns the shape that Reshape gives. A symbolic entry, too, may turn out to be 0 or -1."""
     if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):
         raise ShapeConflict(f"{list(target)} is not a shape")
     if source is not None and not allow_zero and 0 in target[len(source) :]:
@@ -362,7 +362,7 @@ def nonzero(facts: Facts, node: ir.Node) -> Result:
 
 
 def _requested(facts: Facts, value: ir.Value | None) -> Data | None:
-    """The entries of a shape input, as far as they are known, if their number is."""
+    """Returns the entries of a shape input, as far as they are known, if their number is."""
     if facts.rank(value) not in (1, None):
         return None
     length, data = vector_length(facts, value), facts[value].data

@@ -152,7 +152,7 @@ def global_pool(facts: Facts, node: ir.Node) -> Result:
 
 
 def _windows(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
-    """How many windows fit along each spatial axis."""
+    """Returns how many windows fit along each spatial axis."""
     window, counts = forms.window(node, len(sizes)), []
     is_pool = node.op_type.endswith("Pool")
     for axis, (size, stride) in enumerate(zip(sizes, window.strides)):
@@ -175,7 +175,7 @@ def _windows(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
 
 
 def _spread(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
-    """The spatial sizes of a ConvTranspose's output."""
+    """Returns the spatial sizes of a ConvTranspose's output."""
     window = forms.window(node, len(sizes))
     if given := attr(node, "output_shape"):
         return list(given[-len(sizes) :])

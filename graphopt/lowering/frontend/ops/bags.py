@@ -29,9 +29,9 @@ _HEADER_TYPES = {2: ir.DataType.FLOAT16, 4: FLOAT}
 class Bag(NamedTuple):
     length: Dim
     term: Callable[[Dim, Dim], Scalar]
-    """By member and column."""
+    """It gives the term for a member and a column."""
     finish: Callable[[Scalar, Dim], Scalar] = lambda total, _: total
-    """The result, by the float32 sum and the column."""
+    """It gives the result from the float32 sum and the column."""
 
 
 def sum_bags(
@@ -42,7 +42,7 @@ def sum_bags(
     bag_at: Callable[[Dim], Bag],
     row_bytes: float | None = None,
 ) -> Tensor:
-    """A row of the result for each bag, which has up to `most` members.
+    """Makes a row of the result for each bag, which has up to `most` members.
 
     `row_bytes` is the size of an element of the table, if that is not the result's.
     """
@@ -64,7 +64,7 @@ def sum_bags(
 
 
 def looked_up(cx: Context, x: Tensor) -> Tensor | None:
-    """The rows of a table that `x` is made of, element by element."""
+    """Returns the rows of a table that `x` is made of, element by element."""
     if x.dtype not in (FLOAT, *HALVES) or len(x.shape) < 2 or not isinstance(x.shape[-1], int):
         return None
     pending = [x]
@@ -82,7 +82,9 @@ def _same_sized_sources(cx: Context, x: Tensor) -> Iterator[Tensor]:
 
 
 def dense_bags(cx: Context, x: Tensor, element: Element, axis: int, *, mean: bool) -> Tensor | None:
-    """The sum of `element` over an axis of `x`, as the node's result, if `x` is a table's rows."""
+    """Returns the sum of `element` over an axis of `x`, as the node's result, if `x` is a table's
+    rows.
+    """
     rows, count = looked_up(cx, x), x.shape[axis]
     if rows is None or axis == len(x.shape) - 1 or count == 0:
         return None
@@ -101,7 +103,7 @@ def dense_bags(cx: Context, x: Tensor, element: Element, axis: int, *, mean: boo
 
 
 def sorted_segments(cx: Context, blank: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """`blank`, with each of `rows` added where its id says. The ids must not decrease."""
+    """Returns `blank`, with each of `rows` added where its id says. The ids must not decrease."""
     count, shape = product(ids.shape), (blank.shape[0], product(blank.shape[1:]))
     source = looked_up(cx, rows)
     ids, rows = cx.reshape(ids, (count,)), cx.reshape(rows, (count, shape[1]))
@@ -138,7 +140,10 @@ def embedding_bag(
     weights: Tensor | None = None,
     words: Tensor | None = None,
 ) -> Tensor:
-    """With FBGEMM's repairs. `words` is a quantized table again, in the widest type that suits."""
+    """Repairs bad offsets as FBGEMM does.
+
+    `words` is a quantized table in the widest type that suits.
+    """
     (count,), rows, bags = picks.shape, table.shape[0], cx.shape[0]
     cx.require(select(rows - 1, 0, count), "an empty table has no rows")
     read = table.load if words is None else _rowwise(cx, table, words)

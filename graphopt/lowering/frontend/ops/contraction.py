@@ -23,18 +23,18 @@ _SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 256
 _MOST_BYTE_PRODUCTS = 1 << 15
 """So many add up within int32."""
 Result = Callable[[Index, Index, Index], Scalar]
-"""An element, by batch, row and column."""
+"""This is an element, by batch, row and column."""
 
 
 @dataclass(frozen=True)
 class Factor:
     dtype: ir.DataType
     free: Shape
-    """The axes that the result has from this side alone: its rows, or its columns."""
+    """These are the axes that the result has from this side alone: its rows, or its columns."""
     element: Callable[[Index, Index, Index], Scalar]
-    """By batch, free axes and summed axes."""
+    """It gives the element at the batch, the free axes and the summed axes."""
     zero: Callable[[Index, Index], Scalar] | None = None
-    """A quantized operand's zero point, by batch and free axes."""
+    """It gives a quantized operand's zero point, at the batch and the free axes."""
 
 
 def contract(
@@ -48,9 +48,10 @@ def contract(
     rows_first: bool = False,
     unrounded: bool = False,
 ) -> Result:
-    """On matrix instructions where the type has them, unless `by_lane`. Bytes give int32.
+    """Multiplies on matrix instructions where the type has them, unless `by_lane`.
 
-    With `unrounded`, halves give float32, for a sum that only a later factor brings into range.
+    Bytes give int32. With `unrounded`, halves give float32, for a sum that only a later factor
+    brings into range.
     """
     dtype = FLOAT if unrounded and left.dtype in HALVES else left.dtype
     quantized = {left.dtype, right.dtype} <= {INT8, UINT8}
@@ -116,7 +117,9 @@ def _scaled_dot(over: tuple[Var, Var], a: Codes, b: Codes) -> Scalar | None:
 
 
 def _signed_zero(zero: Scalar, dtype: ir.DataType) -> Scalar | None:
-    """Of the operand once it is shifted into int8; None if that is sure to be 0."""
+    """Returns the operand's zero point once it is shifted into int8,
+    or None if that is surely 0.
+    """
     shift = 128 * (dtype == UINT8)
     if isinstance(zero, Const):
         return None if zero.value == shift else Const(INT32, zero.value - shift)

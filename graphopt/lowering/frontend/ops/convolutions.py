@@ -64,7 +64,7 @@ def convolve(
 
 
 class _Spread(NamedTuple):
-    """One axis of a transposed convolution. Outputs come in cells of `stride` phases.
+    """This is one axis of a transposed convolution. Outputs come in cells of `stride` phases.
 
     Each phase is an ordinary convolution with every stride-th weight, so no zero is multiplied.
     """
@@ -89,7 +89,9 @@ class _Spread(NamedTuple):
         return cell + floordiv(self.before, self.stride) - back
 
     def reach(self, phase: Dim, step: Dim) -> Dim:
-        """The distance from the kernel's start, where there is a weight at every `dilation`."""
+        """Returns the distance from the kernel's start, where there is a weight at every
+        `dilation`.
+        """
         return step * self.dilation if self.stride == 1 else phase + step * self.stride
 
 
@@ -152,7 +154,7 @@ def _spreads(cx: Context, sizes: Shape, kernel: Shape) -> list[_Spread]:
 
 
 def per_channel(cx: Context, parameter: Tensor, channels: Dim) -> Callable[[Dim], Scalar]:
-    """A vector over the channels, or one number for all of them."""
+    """Returns a vector over the channels, or one number for all of them."""
     read = cx.broadcast(cx.reshape(parameter, (product(parameter.shape),)), (channels,))
     return lambda channel: read((channel,))
 

@@ -64,7 +64,7 @@ def matmul(
 
 
 def per_row(cx: Context, parameter: Tensor, shape: Shape) -> Element:
-    """A left operand's scale or zero point. As a vector, it runs down the rows."""
+    """Returns a left operand's scale or zero point. As a vector, it runs down the rows."""
     is_vector = len(parameter.shape) == 1
     return cx.broadcast(cx.reshape(parameter, (*parameter.shape, *[1] * is_vector)), shape)
 
@@ -157,7 +157,10 @@ def _pick(at: Mapping[str, Dim], labels: list[str]) -> Index:
 def _parse_equation(
     equation: str, operands: tuple[Tensor, ...]
 ) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand and of the result. An ellipsis's axes count from the back."""
+    """Returns the labels of each operand and of the result.
+
+    An ellipsis's axes count from the back.
+    """
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     texts = inputs.split(",")
     well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", x) for x in (*texts, result))

@@ -22,7 +22,7 @@ from graphopt.lowering.loop_ir.tensors import Codes, Tensor
 
 
 def _quantized(steps: Scalar, zero: Scalar, dtype: ir.DataType) -> Scalar:
-    """round(steps) + zero, saturated. The limits are whole, so clamping may come first."""
+    """Returns round(steps) + zero, saturated. The limits are whole, so clamping may come first."""
     steps, zero = s.cast(steps, FLOAT), s.cast(zero, FLOAT)
     least, most = (s.sub(limit, zero) for limit in limits(dtype))
     clamped = s.minimum(s.maximum(steps, least), most)
@@ -30,7 +30,9 @@ def _quantized(steps: Scalar, zero: Scalar, dtype: ir.DataType) -> Scalar:
 
 
 def _parameter(cx: Context, x: Tensor, parameter: Tensor | None) -> Element:
-    """A scale or a zero point: for all of `x`, for each index of an axis, or for each block."""
+    """Returns a scale or a zero point: for all of `x`, for each index of an axis, or for each
+    block.
+    """
     if parameter is None or product(parameter.shape) == 1:
         value = Const(INT32, 0) if parameter is None else cx.scalar(parameter)
         return lambda _: value
@@ -89,7 +91,9 @@ def dequantize(cx: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
 
 
 def _summed_axis(cx: Context, x: Tensor, scale: Tensor) -> int:
-    """The axis that a product will probably sum: blocks run along it, and channels across it."""
+    """Returns the axis that a product will probably sum: blocks run along it, and channels across
+    it.
+    """
     if any(op_of(reader) == "Gather" for reader in cx.node.outputs[0].consumers()):
         return len(x.shape) - 1
     if product(scale.shape) == 1:

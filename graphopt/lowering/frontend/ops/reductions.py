@@ -41,7 +41,9 @@ _AVERAGED = {"mean": "sum", "variance": "deviation"}
 
 
 def over(cx: Context, kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Element:
-    """A Loop's reduction, the "mean" or the "variance", read at any index of the whole `shape`."""
+    """Returns a Loop's reduction, the "mean" or the "variance", read at any index of the whole
+    `shape`.
+    """
     reduced = cx.reduce(_AVERAGED.get(kind, kind), element, shape, axes)
     count = maximum(product(shape[axis] for axis in axes), 1)  # Runtimes give 0 for no elements.
 

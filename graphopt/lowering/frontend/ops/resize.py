@@ -30,11 +30,11 @@ class _Axis(NamedTuple):
     old: Dim
     new: Dim
     scale: tuple[Dim, Dim]
-    """As a fraction."""
+    """The scale is a fraction."""
     coordinates: str
 
     def source(self, at: Dim) -> tuple[Dim, Dim]:
-        """Where output `at` lies in the input, as a fraction.
+        """Returns where output `at` lies in the input, as a fraction.
 
         In integers, Triton can see that neighbouring channels share a pixel, and loads them as one.
         """
@@ -103,7 +103,7 @@ def _changed_axes(cx: Context, x: Tensor) -> dict[int, _Axis]:
 
 
 def _as_fraction(scale: float) -> Fraction:
-    """The simplest that rounds to the same float32."""
+    """Returns the simplest that rounds to the same float32."""
     simple = Fraction(scale).limit_denominator(_SIMPLEST_DENOMINATOR)
     return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(scale)
 

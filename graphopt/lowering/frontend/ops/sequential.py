@@ -16,7 +16,7 @@ from graphopt.lowering.loop_ir.tensors import Tensor
 
 
 class _Rows:
-    """A tensor as a matrix, with `axis` along its rows."""
+    """This views a tensor as a matrix, with `axis` along its rows."""
 
     def __init__(self, x: Tensor, axis: int) -> None:
         self.axis = normalize_axis(axis, len(x.shape))
@@ -62,7 +62,7 @@ def top_k(cx: Context, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
 
 
 def _ordered(x: Scalar) -> Scalar:
-    """A signed integer that sorts as `x` does, with NaN last and the two zeros equal."""
+    """Returns a signed integer that sorts as `x` does, with NaN last and the two zeros equal."""
     if x.dtype == ir.DataType.UINT64:
         return s.xor(s.bitcast(x, INT64), int(INT64.min))
     if x.dtype.is_integer():

@@ -35,7 +35,10 @@ def main_offset(group: Group, tensors: Tensors) -> Dim:
 
 
 def in_memory_order(axes: Sequence[Var], offset: Dim) -> list[Var]:
-    """The slowest first. Where `offset` says nothing about an axis, their own order stays."""
+    """Sorts the axes, the slowest first.
+
+    If `offset` says nothing about one, their own order stays.
+    """
     strides = {var: stride(offset, var) for var in axes}
     return sorted(axes, key=lambda var: -strides[var]) if all(strides.values()) else list(axes)
 

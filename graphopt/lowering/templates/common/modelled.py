@@ -145,7 +145,9 @@ def _at(problem: P, size: int, batch: int) -> P:
 
 
 def _samples(problem: Problem, gpu: Gpu) -> Iterator[tuple[int, int]]:
-    """Measures and their sizes, each twice the work of the last, until the GPU is long full."""
+    """Yields measures and their sizes, each twice the work of the last,
+    until the GPU is long full.
+    """
     last = 0
     for size in _SAMPLED_SIZES:
         work = max(typical(problem.measure, size), 1)

@@ -26,7 +26,10 @@ SIMDS, _WAVES_ON_A_SIMD = 4, 8
 _OVERLAP_MISSED = 0.1
 _PARTIAL_BYTES = 4
 _SHARE_FOR_PARTIALS = 1 / 8
-"""Of a kernel's work, in bytes. A split's gain is only modelled, while its traffic is certain."""
+"""Partial sums should stay below this share of a kernel's work.
+
+Their cost is certain, their gain not.
+"""
 
 
 class Work(NamedTuple):
@@ -48,7 +51,7 @@ class Footprint(NamedTuple):
 
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
-    """The roofline: the time at the peak of the memory or of the matrix instructions."""
+    """Returns the roofline: the time at the peak of the memory or of the matrix instructions."""
     return max(problem.traffic / gpu.bandwidth, _multiplying_seconds(problem, gpu))
 
 

@@ -141,7 +141,7 @@ def _rows_in_a_line(nest: Group, main: Load | None, tensors: Mapping[int, Tensor
 
 @contextmanager
 def across_row(w: Writer, column: Var, tiles: Tiles) -> Iterator[str]:
-    """A loop over this program's tiles of a row. Yields how many came before the one at hand."""
+    """Loops over this program's tiles of a row, and yields how many came before the one at hand."""
     steps = ceildiv(column.extent, tiles.columns)
     first, stop = (w.index(bound) for bound in steps_of_part(steps, tiles))
     with w.loop(Var("step", steps), 0 if tiles.split == 1 else first, stop) as step:

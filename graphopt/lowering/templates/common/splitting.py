@@ -26,16 +26,16 @@ Workspace = Callable[[ir.DataType, Shape], Tensor]
 class Stage(NamedTuple):
     nest: Group
     finishes: bool = False
-    """Whether it only combines parts, and so is not split itself."""
+    """This says whether it only combines parts, and so is not split itself."""
 
 
 def part_of(tiles: Tiles) -> Var:
-    """Which share of a sum a program has."""
+    """Returns which share of a sum a program has."""
     return Var("part", tiles.split)
 
 
 def steps_of_part(steps: Dim, tiles: Tiles) -> tuple[Dim, Dim]:
-    """Where a program begins and stops, in a loop of `steps`."""
+    """Returns where a program begins and stops, in a loop of `steps`."""
     each, part = ceildiv(steps, tiles.split), part_of(tiles).index
     return part * each, minimum((part + 1) * each, steps)
 

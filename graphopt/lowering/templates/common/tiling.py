@@ -19,15 +19,15 @@ _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 class Choice(NamedTuple):
     tiles: Tiles
     limit: int | None
-    """The largest `measure` that it is for; None for the last."""
+    """This is the largest `measure` that it is for; None for the last."""
     size: int
-    """A value of the dynamic sizes that falls in the middle of its range."""
+    """This is a value of the dynamic sizes that falls in the middle of its range."""
     row: Row | None = None
-    """The tuned table's, if the tiles are not the cost model's."""
+    """This is the tuned table's, if the tiles are not the cost model's."""
 
 
 def covering(size: Dim, most: int = 1 << 16, least: int = 1) -> int:
-    """The power of two that covers `size`, within the limits."""
+    """Returns the power of two that covers `size`, within the limits."""
     enough = 1 << max(size - 1, 0).bit_length() if isinstance(size, int) else most
     return max(min(enough, most), least)
 

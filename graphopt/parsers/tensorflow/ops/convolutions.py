@@ -108,7 +108,9 @@ def conv_transpose(
 def _constant_crops(
     window: Window, sizes: Sequence[Dim | None], wanted: Sequence[Dim | None] | None
 ) -> dict[str, list[int]] | None:
-    """ConvTranspose's own attributes, if the wanted size is a constant away from its full one."""
+    """Returns ConvTranspose's own attributes, if the wanted size is a constant away from its full
+    one.
+    """
     befores, afters, extras = [], [], []
     for axis, (size, asked) in enumerate(zip(sizes, wanted or [None] * len(sizes))):
         stride, span = window.strides[axis], window.spans[axis]

@@ -89,7 +89,7 @@ def equal(
 
 @converts("AddN", "AccumulateNV2")
 def add_n(b: GraphBuilder, *addends: Value, shape: Declared = None) -> Value:
-    """A local function, so that the optimizer still knows that the addends have one shape."""
+    """Makes a local function, so that the optimizer still knows that the addends have one shape."""
     name = f"AddN{len(addends)}"
     if (TENSORFLOW_DOMAIN, name, "") not in b.model.functions:
         terms = [Value(name=f"x{number}") for number in range(len(addends))]

@@ -23,25 +23,25 @@ from graphopt.parsers.tensorflow.tensors import (
 
 @dataclass(frozen=True)
 class Stacked:
-    """A list of the rows of a tensor."""
+    """This list holds the rows of a tensor."""
 
     rows: Value
 
 
 @dataclass(frozen=True)
 class Reserved:
-    """A list in which nothing is set yet."""
+    """Nothing is set yet in this list."""
 
     dtype: Type
     length: Value
     element: Value | None
-    """The shape of an element, with -1 for an unknown size; None for an unknown rank."""
+    """This is the shape of an element, with -1 for an unknown size; None for an unknown rank."""
     grows: bool = False
 
 
 @dataclass(frozen=True)
 class Listed:
-    """An ONNX sequence, which can hold any list, but which few runtimes are quick with."""
+    """This is an ONNX sequence, which can hold any list, but which few runtimes are quick with."""
 
     dtype: Type
     sequence: Value
@@ -51,11 +51,13 @@ class Listed:
 
 @dataclass(frozen=True)
 class Collected:
-    """A Reserved list inside a loop, where one write in each trip makes it a scan output."""
+    """This is a Reserved list inside a loop,
+    where one write in each trip makes it a scan output.
+    """
 
     start: Reserved
     misuses: list[str]
-    """Filled if the list turns out to be used in another way."""
+    """This is filled if the list turns out to be used in another way."""
     index: Value | None = None
     item: Value | None = None
 
@@ -212,7 +214,7 @@ def pop(b: GraphBuilder, items: List, shape: Value) -> list[Any]:
 
 
 def _counts_up(b: GraphBuilder, picks: Value, count: Dim | None) -> bool:
-    """Whether `picks` is 0, 1, 2, ... and, if `count` is given, has that many."""
+    """Says whether `picks` is 0, 1, 2, ... and, if `count` is given, has that many."""
     steps, shape = made_by(picks, "Range"), b.shape(picks)
     if steps and (b.ints(steps.inputs[0]), b.ints(steps.inputs[2])) == ((0,), (1,)):
         return count is None or shape == (count,)
@@ -243,7 +245,7 @@ def scatter(b: GraphBuilder, items: List, rows: Value, picks: Value) -> List:
 
 
 def padded_rows(b: GraphBuilder, rows: Value, count: Value) -> Value:
-    """With zeros for the elements, up to `count`, that were never set."""
+    """Adds zeros for the elements, up to `count`, that were never set."""
     wanted, shape = b.dims(count), b.shape(rows)
     if wanted and shape and at_most(wanted[0], shape[0]):
         return rows

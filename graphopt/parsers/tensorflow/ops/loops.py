@@ -37,7 +37,7 @@ _STACKING = {"TensorArrayGatherV3", "TensorArraySizeV3", "TensorListLength", "Te
 
 @dataclass(frozen=True)
 class _Carried:
-    """A tensor that goes from trip to trip. A size of None changes on the way."""
+    """This tensor goes from trip to trip. A size of None changes on the way."""
 
     shape: tuple[Dim | None, ...] | None
 
@@ -74,7 +74,9 @@ def _first_guess(b: GraphBuilder, start: Any) -> Any:
 
 
 class _Trial:
-    """The body, converted with each variable in one form: None if the loop never changes it."""
+    """A trial is the body, converted with each variable in one form,
+    or None if that never changes.
+    """
 
     def __init__(
         self, scope: Scope, cond: Body, body: Body, starts: list[Any], forms: list[Any]
@@ -145,7 +147,9 @@ class _Trial:
         return in_order and self._has_one_shape(place, after.item)
 
     def _has_one_shape(self, place: int, item: Value) -> bool:
-        """Whether a list's elements are all alike, as they must be if it is only ever stacked."""
+        """Says whether a list's elements are all alike,
+        as they must be if it is only ever stacked.
+        """
         scope = self._scope
         readers = scope.body.readers(Ref(scope.node.name, place))
         return self._b.static_shape(item) is not None or readers <= _STACKING
@@ -154,7 +158,7 @@ class _Trial:
         return (self._b.ints(items.index), self._b.ints(items.start.length)) == ((0,), (1,))
 
     def _counters(self) -> dict[Value, Value]:
-        """The variables that go 0, 1, 2, ..., and what each becomes."""
+        """Returns the variables that go 0, 1, 2, ..., and what each becomes."""
         b, found = self._b, {}
         for start, before, after, form in zip(self._starts, self._before, self._after, self._forms):
             step = (
@@ -166,7 +170,7 @@ class _Trial:
         return found
 
     def _limits(self) -> list[Value] | None:
-        """What the counters must stay below, if the condition asks nothing else."""
+        """Returns what the counters must stay below, if the condition asks nothing else."""
         counters, limits, pending = self._counters().values(), [], [self._test]
         while pending:
             test = pending.pop()

@@ -14,7 +14,7 @@ from graphopt.parsers.tensorflow.registry import converts
 @dataclass(frozen=True)
 class _Spectrum:
     pairs: Value
-    """Real and imaginary parts, along a last axis."""
+    """These are real and imaginary parts, along a last axis."""
 
 
 @converts("RFFT")

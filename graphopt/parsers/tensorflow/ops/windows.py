@@ -18,13 +18,16 @@ Padding = Literal["SAME", "VALID", "EXPLICIT"]
 
 
 class Spaced(NamedTuple):
-    """A note on a SpaceToBatchND, and on the convolution of one: together they may be dilated."""
+    """This marks a SpaceToBatchND, and the convolution of one.
+
+    Together they may be a dilated one.
+    """
 
     source: Value
     block: list[int]
     paddings: Value
     dilated: Callable[[Value], Value] | None = None
-    """The convolution, on an input that has not been split up."""
+    """This is the convolution, on an input that has not been split up."""
 
 
 def in_channels_first(
@@ -39,7 +42,7 @@ def in_channels_first(
 
 @dataclass(frozen=True)
 class Window:
-    """Its lists are by spatial axis."""
+    """A window's lists have one entry for each spatial axis."""
 
     form: str
     padding: str
@@ -75,7 +78,7 @@ class Window:
         return len(self.kernel) == 2 and (self.kernel[axis], self.explicit[axis]) == (1, (0, 0))
 
     def takes(self, block: list[int]) -> bool:
-        """Whether it could be dilated by `block`."""
+        """Says whether it could be dilated by `block`."""
         plain = self.padding == "VALID" and {*self.strides, *self.dilations} == {1}
         return plain and self.first_axis == 1 and len(block) == len(self.kernel)
 
@@ -85,7 +88,7 @@ class Window:
         return Window(self.form.replace("H", ""), self.padding, *shorter)
 
     def pads(self, sizes: Sequence[Dim | None]) -> list[int] | None:
-        """None where SAME padding depends on a dynamic size."""
+        """Returns None where SAME padding depends on a dynamic size."""
         pairs = []
         for size, span, stride, given in zip(sizes, self.spans, self.strides, self.explicit):
             if self.padding != "SAME":
@@ -117,7 +120,7 @@ def spatial_sizes(b: GraphBuilder, planes: Value, window: Window) -> Sequence[Di
 def padded(
     b: GraphBuilder, planes: Value, window: Window, *, is_pool: bool
 ) -> tuple[Value, dict[str, Any]]:
-    """The input and attributes that give TensorFlow's padding."""
+    """Returns the input and the attributes that give TensorFlow's padding."""
     attributes = {"strides": window.strides, "kernel_shape": window.kernel}
     if max(window.dilations) > 1:
         attributes["dilations"] = window.dilations

@@ -115,7 +115,7 @@ def _is_plain_one_hot(node: ir.Node) -> bool:
 
 
 def _fit_schema(old: Facts, b: NodeFactory, node: ir.Node) -> None:
-    """Drop the attributes that the new schema lacks, if they were at their defaults."""
+    """Drops the attributes that the new schema lacks, if they were at their defaults."""
     before: Any = schema_of(node.op_type, old.opset)
     after: Any = schema_of(node.op_type, b.opset)
     if before is None or after is None or after.deprecated:
