@@ -1,6 +1,7 @@
 """Runs the manual's commands and examples, in a folder where samples stand in for the reader's files."""
 
 import re
+import runpy
 import shlex
 import shutil
 import zipfile
@@ -23,6 +24,7 @@ EXAMPLE = re.compile(
 def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(MODELS, "models")
+    shutil.copytree(ROOT / "docs", "docs")
     shutil.copy(MODELS / "convnet.onnx", "model.onnx")
     shutil.copy(MODELS / "convnet.npz", "in.npz")
     shutil.copytree(FIXTURES / "saved_2", "saved_model")
@@ -91,3 +93,15 @@ def test_the_contributors_examples_are_the_code_as_it_is():
     )
     assert excerpts
     assert [excerpt for excerpt in excerpts if excerpt not in code] == []
+
+
+def test_the_worked_example_shows_what_the_compiler_makes():
+    script = runpy.run_path(ROOT / "docs" / "make_example.py")
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run docs/make_example.py"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_source_files_that_a_page_names_exist(name):
+    packages = "|".join(path.name for path in (ROOT / "graphopt").iterdir() if path.is_dir())
+    for path in re.findall(rf"`((?:{packages})/[a-z_/.]*)`", PAGES[name].read_text("utf-8")):
+        assert (ROOT / "graphopt" / path).exists()

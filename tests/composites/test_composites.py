@@ -43,8 +43,8 @@ def test_an_expansion_gives_the_originals_results_and_is_recognised_again(opset)
             continue
         canonical = sorted(node.op_type for node in canonical_nodes(model.graph))
         if canonical:
-            print(case.graph)
-            onnx.checker.check_model(plain := to_proto(expanded(model)))
+            plain = to_proto(expanded(model))
+            onnx.shape_inference.infer_shapes(plain, check_type=True, strict_mode=True)
             assert_equivalent(before, plain, case.feeds)
             optimize_in_place(again := read_proto(plain), Options(target="triton"))
             assert sorted(node.op_type for node in canonical_nodes(again.graph)) == canonical

@@ -18,10 +18,10 @@ CASES = [
     ),
     misses(
         "common_subexpression",
-        """(float[2] x, bool c) => (y, a) { y = If(c) <
-        then_branch = t () => (float[2] p) { p = Abs(x) },
-        else_branch = e () => (float[2] q) { q = Abs(x) }> a = Abs(x) }""",
-        unless=("y = If(c)", "e = Abs(x) y = If(c)"),
+        """(float[2] x, bool c) => (y, a, e) { e = Exp(x) y = If(c) <
+        then_branch = t () => (float[2] p) { t = Abs(x) p = Neg(t) },
+        else_branch = e () => (float[2] q) { u = Abs(x) q = Relu(u) }> a = Abs(x) }""",
+        unless=("Exp", "Abs"),
     ),
     misses(
         "common_subexpression",

@@ -34,7 +34,7 @@ CASES = [
     misses(
         "sequence_length",
         listed("s = SplitToSequence(x) y = SequenceLength(s)"),
-        unless=("N, 6", "2, 6"),
+        unless=("SplitToSequence(x)", "SequenceConstruct(x, v)"),
     ),
     fires(
         "sequence_insert",

@@ -102,7 +102,9 @@ CASES = [
     fires("flatten_concat", cut("y = Concat<axis = 0>(x, k1, k2)", "int64[1] x"), "Concat"),
     misses(
         "flatten_concat",
-        cut("c = Concat<axis = 0>(x, x) y = Concat<axis = 1>(c, c)"),
+        cut(
+            "c = Concat<axis = 0>(x, x) n = Neg(x) d = Concat<axis = 0>(n, x) y = Concat<axis = 1>(c, d)"
+        ),
         unless=("axis = 0", "axis = 1"),
     ),
 ]
