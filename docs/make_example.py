@@ -1,4 +1,4 @@
-"""Compiles block.onnxtxt, and writes each stage's output into the worked example of architecture.md."""
+"""Compiles block.onnxtxt, and writes what each stage makes into architecture.md."""
 
 import json
 import re
