@@ -1,4 +1,4 @@
-"""Counts launches and bytes, with no GPU: python benchmarks/kernels.py FOLDER [NAME ...]
+"""Counts launches and bytes, with no GPU: python benchmarks/launches.py FOLDER [NAME ...]
 
 --run also compares both feeds with ONNX Runtime, which takes minutes in the interpreter.
 --arch also compiles every kernel for those GPUs, and counts the ones that do not fit.
