@@ -117,6 +117,7 @@ NETWORKS = {
         _sentences(segments=True),
         (_MINILM, "onnx/model.onnx"),
         _hub("sentence-transformers/all-MiniLM-L6-v2"),
+        {0: "batch", 1: "sequence"},
     ),
     "minilm-int8": Network(_sentences(segments=True), (_MINILM, "onnx/model_quantized.onnx")),
     "piper": Network([_phonemes(24), _phonemes(9)], _VOICE),

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from graphopt.accuracy.compare import Tolerance
 from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.results import CheckResult
+from graphopt.accuracy.screening import screened
 from graphopt.accuracy.verified import OptimizeRequest, load_with, optimize_verified
 from graphopt.bundle.reading import Bundle, is_bundle
 from graphopt.compiler import Settings, make_program
@@ -151,6 +152,7 @@ def compile(
     tables: Iterable[PathLike] = (),
     bounds: Literal["fatal", "warning", "ignore"] = "fatal",
     states: Mapping[str, str] | None = None,
+    check: bool = True,
 ) -> Program:
     """Optimizes a model, or opens a `.gopt` bundle, and makes it ready to run.
 
@@ -158,7 +160,8 @@ def compile(
     kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
     UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
     `bounds` says what kernels do about a bad index. `states` gives the present output of each past
-    input, where their names do not tell.
+    input, where their names do not tell. With `check`, the rewrites are first tried on the CPU, and
+    any that change the results are left out.
     """
     source = Source(model)
     paths = [tables] if isinstance(tables, str | os.PathLike) else tables
@@ -168,7 +171,8 @@ def compile(
             from graphopt.bundle.loading import open_program
 
             return open_program(Bundle(source.path), settings)
-        return make_program(source.load(), settings)
+        graph = source.load()
+        return make_program(screened(graph, settings.target) if check else graph, settings)
 
 
 def check(

@@ -8,16 +8,18 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from graphopt.composites.common.targets import PLAIN_OPERATORS
+from graphopt.composites.common.targets import PLAIN_OPERATORS, TargetName
 from graphopt.errors import GraphoptError, UnsupportedError, listing, printable, quote
+from graphopt.ir.io.extras import extras_of
 from graphopt.ir.nodes import describe, opset_of
 from graphopt.ir.ort import newest_opset
 from graphopt.ir.state_ports import find_states
+from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.trace import Trace
 from graphopt.passes.pipeline import optimize_in_place
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
     from graphopt.lowering.schedule.planner import Planner
     from graphopt.plan.steps import Plan
 
-_FOR_KERNELS = Options(target="triton")
 _DEEPEST_DEFINITION = 4
 _log = logging.getLogger("graphopt")
 
@@ -60,6 +61,10 @@ class Settings:
     def uses_kernels(self) -> bool:
         return self.backend == "triton" or (self.backend == "auto" and has_gpu())
 
+    @property
+    def target(self) -> TargetName:
+        return "triton" if self.uses_kernels else "onnxruntime"
+
     def launcher(self) -> Launcher | None:
         """Returns what runs the kernels, or None if ONNX Runtime runs the whole model."""
         if not self.uses_kernels:
@@ -76,8 +81,13 @@ def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -
     if launcher is not None:
         return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
     opset = newest_opset() if opset_of(model) > newest_opset() else None
-    optimize_in_place(model, Options(target="onnxruntime", opset=opset))
+    optimize_in_place(model, replace(_options(model, "onnxruntime"), opset=opset))
     return assemble(signature, WholeModelRunner(model), "onnxruntime", "cpu", {})
+
+
+def _options(model: ir.Model, target: TargetName) -> Options:
+    rules, exact_outputs = extras_of(model).left_out
+    return Options(target, skip=rules.intersection(rule_names()), exact_outputs=exact_outputs)
 
 
 def kernel_program(
@@ -91,7 +101,7 @@ def kernel_program(
 
 def make_portable(model: ir.Model, trace: Trace | None = None) -> None:
     """Optimizes for kernels, but leaves a graph that a file can hold and ONNX Runtime can run."""
-    optimize_in_place(model, _FOR_KERNELS, trace)
+    optimize_in_place(model, _options(model, "triton"), trace)
     if nodes := canonical_nodes(model.graph):
         respell(model, nodes, PLAIN_OPERATORS)
 
@@ -126,7 +136,7 @@ def translated(model: ir.Model, trace: Trace | None = None) -> LoweredGraph:
     from graphopt.lowering.frontend.translation import translate
 
     for depth in range(_DEEPEST_DEFINITION + 1):
-        optimize_in_place(model, _FOR_KERNELS, trace)
+        optimize_in_place(model, _options(model, "triton"), trace)
         graph = translate(model)
         refused = list(graph.refusals) if depth < _DEEPEST_DEFINITION else []
         if not sum(call_definition(model, graph.facts, node) for node in refused):

@@ -39,7 +39,23 @@ def publish(staged: Path, destination: Path, *, durable: bool = False) -> None:
 
 def output_path(path: PathLike) -> Path:
     """Returns where a write to `path` lands: a symbolic link is followed, not replaced."""
-    return Path(path).resolve() if Path(path).is_symlink() else Path(path)
+    if os.fspath(path) == "-":
+        raise GraphoptError("cannot write to standard output; name a file")
+    target = Path(os.path.realpath(path) if os.path.islink(path) else path)
+    if os.path.islink(target):
+        raise GraphoptError(f"cannot write {printable(os.fspath(path))}: the links form a loop")
+    return target
+
+
+def require_writable(path: PathLike) -> None:
+    """Refuses now what a write after long work would refuse."""
+    destination = output_path(path)
+    with staging_folder(destination) as folder:
+        (folder / destination.name).touch()
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
 
 
 @contextmanager

@@ -27,8 +27,8 @@ from graphopt.accuracy.reference import PLAIN, Reference
 from graphopt.accuracy.results import CheckResult, Culprit, OutputError
 from graphopt.bundle.reading import Bundle, is_bundle
 from graphopt.compiler import Settings
-from graphopt.composites.common.targets import TargetName
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, printable
+from graphopt.files import is_same_file
 from graphopt.ir.io.extras import copy_model
 from graphopt.parsers.source import Source
 from graphopt.passes.engine.options import Options
@@ -72,9 +72,7 @@ class _Candidate:
 def run_check(request: CheckRequest) -> CheckResult:
     a, b = request.a, request.b
     for path in reducing.paths_for(request.reduce) if request.reduce else ():
-        if path.exists() and any(
-            x and x.path and x.path.exists() and path.samefile(x.path) for x in (a, b)
-        ):
+        if any(x and x.path and is_same_file(path, x.path) for x in (a, b)):
             raise GraphoptError(
                 f"{printable(str(path))}: the reduced model would overwrite this input"
             )
@@ -84,8 +82,9 @@ def run_check(request: CheckRequest) -> CheckResult:
     with about(a.path):
         original = load()
     other = candidate.load()
-    coarse = precision.is_coarse(other)
-    reference = Reference(load, original, replace(request.tolerance, coarse=coarse))
+    reference = Reference(
+        load, original, request.tolerance, other if candidate.is_other_model else None
+    )
     if b is not None and b.path is not None and is_stored:
         reference.keep(stored_cases(b.path, original, request.input_spec.feed))
     else:
@@ -122,8 +121,7 @@ def _candidate(request: CheckRequest, source: Source, is_stored: bool) -> _Candi
             return _Candidate(load, None, Backend("the optimizer", _optimized), Options(), False)
         backend = _backend(name or "triton", "disable", source)
     settings = backend.settings
-    target: TargetName = "triton" if settings and settings.uses_kernels else "onnxruntime"
-    options = Options(target) if settings else None
+    options = Options(settings.target) if settings else None
     return _Candidate(load, file, backend, options, is_other, bundle)
 
 
@@ -168,7 +166,7 @@ def _judged_in_float64(
         if ours <= _TIMES_THE_REFERENCES_ERROR * theirs < float("inf"):
             return replace(error, ok=True, note=f"this is rounding: {figures}")
         if other and all(
-            distance(x[name], y[name]) <= _allowed(reference) for x, y in zip(other, exact)
+            distance(x[name], y[name]) <= _allowed(reference, name) for x, y in zip(other, exact)
         ):
             return replace(error, note=f"the two agree in float64, so precision is lost: {figures}")
         return replace(error, note=f"this is a fault: {figures}")
@@ -176,9 +174,9 @@ def _judged_in_float64(
     return replace(result, outputs=tuple(map(judged, result.outputs)))
 
 
-def _allowed(reference: Reference) -> float:
+def _allowed(reference: Reference, name: str) -> float:
     """In float64, two models still differ by the rounding of their weights."""
-    return 2e-2 if reference.tolerance.coarse else 1e-5
+    return 2e-2 if reference.tolerance_for(name).coarse else 1e-5
 
 
 def _explained(
@@ -195,7 +193,9 @@ def _explained(
     culprit, ends = None, failing[:1]
     try:
         values = all_values(original, backend, case.feed)
-        repeats = (compare(x, values[x], case.wanted[x], reference.tolerance).ok for x in failing)
+        repeats = (
+            compare(x, values[x], case.wanted[x], reference.tolerance_for(x)).ok for x in failing
+        )
         if reference.backend is None and not all(repeats):
             _log.warning("only the outputs are stored, so no node can be blamed")
             return result
@@ -211,7 +211,7 @@ def _explained(
     def fails(piece: reducing.Piece) -> bool:
         with suppress(GraphoptError):
             first = piece.models[0]
-            own = Reference(lambda: first, first, reference.tolerance)
+            own = Reference(lambda: first, first, reference.tolerance_for(failing[0]))
             own.start(first, None, InputSpec(feed=piece.feed), backend)
             found = own.check_model(piece.models[-1], None, candidate.backend)
             return not found.ok and bool(found.runs) == bool(result.runs)
@@ -243,7 +243,7 @@ def _culprit(
     if not reference.check_model(model).ok:
         return guilty_node(original, values, model, PLAIN, feed, failing)
     with suppress(UnsupportedError):
-        is_traceable = not reference.amplifies_rounding  # If it does, any rewrite looks guilty.
+        is_traceable = not reference.amplifying  # If it does, any rewrite looks guilty.
         if is_traceable and (step := guilty_rewrite(candidate.load, options, reference)):
             return accused_rewrite(step), step.site[1]
     if options.target != "triton":

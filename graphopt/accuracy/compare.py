@@ -18,13 +18,14 @@ Limit = float | Mapping[str, float] | None
 """This is one number, or one for each of some types by their NumPy names."""
 _RELATIVE_BY_BYTES = {1: 0.25, 2: 2e-2, 4: 1e-3, 8: 1e-6}
 _COARSE = 2e-2
-_CHUNK = 1 << 18
+_CHUNK, _SAMPLE = 1 << 18, 1 << 16
+_OUTLIER, _MOST_FILLS = 16, 6
 _FLOAT_NAMES = [dtype.numpy().name for dtype in ir.DataType if dtype.is_floating_point()]
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes within atol + rtol * |want|. By default, atol is rtol * rms(want)."""
+    """An element passes within atol + rtol * |want|. The default atol is rtol * a typical size."""
 
     rtol: Limit = None
     atol: Limit = None
@@ -122,7 +123,7 @@ def _compare_floats(name: str, got: Array, want: Array, tolerance: Tolerance) ->
     typical, given = _typical_size(want), tolerance.given_for(want.dtype)
     rtol = _RELATIVE_BY_BYTES[want.itemsize] if given[0] is None else given[0]
     atol = rtol * typical if given[1] is None else given[1]
-    ok, absolute, relative, products = True, 0.0, 0.0, np.zeros((2, 2))
+    ok, absolute, relative, squares, products = True, 0.0, 0.0, 0.0, np.zeros((2, 2))
     with np.errstate(all="ignore"):
         for start in range(0, want.size, _CHUNK):
             pair = np.stack([x[start : start + _CHUNK].astype(np.float64) for x in (got, want)])
@@ -130,18 +131,30 @@ def _compare_floats(name: str, got: Array, want: Array, tolerance: Tolerance) ->
             ok = ok and bool((gap <= atol + rtol * size).all())
             absolute = max(absolute, float(gap.max()))
             relative = max(relative, float((gap / (size + typical)).max()))
+            squares += float(np.square(gap / np.maximum(size / 4, typical)).sum())
             products += np.einsum("ik,jk->ij", pair / typical, pair / typical)
         (own, shared), (_, wanted) = products
         cosine = float(np.nan_to_num(max(1 - shared / np.sqrt(own * wanted), 0), nan=1))
-        on_average = (own - 2 * shared + wanted) / want.size <= _COARSE**2
+    on_average = squares / want.size <= _COARSE**2
     ok = ok or bool(tolerance.coarse and given == [None, None] and on_average)
     return OutputError(name, ok, min(absolute, 1e308), min(relative, 1e308), cosine)
 
 
 def _typical_size(values: Array) -> float:
-    """Returns the root mean square, without the huge fill values of masks, which would hide any
-    error.
-    """
-    sample = abs(values[:: max(values.size // _CHUNK, 1) | 1].astype(np.float64))
-    sample = sample[sample < 1e30]
-    return max(math.sqrt(float(np.square(sample).mean())) if sample.size else 0.0, 1e-30)
+    """Returns the root mean square without fill values and outliers, which would hide any error."""
+    sizes = np.sort(abs(values[:: max(values.size // _SAMPLE, 1) | 1].astype(np.float64)))
+    sizes = sizes[sizes < 1e30]
+    if (start := _first_fill(sizes)) is not None:
+        sizes = sizes[:start] if sizes[start - 1] else np.ones(1)
+    if (filled := sizes[sizes > 0]).size:
+        # Up to 1, a lone large element is more likely a probability than an outlier.
+        sizes = sizes[sizes <= max(_OUTLIER * filled[(filled.size - 1) * 9 // 10], 1)]
+    return max(math.sqrt(float(np.square(sizes).mean())) if sizes.size else 0.0, 1e-30)
+
+
+def _first_fill(sizes: Array) -> int | None:
+    """A mask fills any share of a tensor with a few numbers that lie far beyond all the others."""
+    for place in np.flatnonzero(sizes[1:] >= np.maximum(100 * sizes[:-1], 1e3)) + 1:
+        if np.unique(np.log(sizes[place:]).round(1)).size <= _MOST_FILLS:
+            return int(place)
+    return None

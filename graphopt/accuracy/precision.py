@@ -14,17 +14,8 @@ from graphopt.ir.io.weights import SparseTensor, Tensor, derive, dims_of
 from graphopt.ir.nodes import all_graphs, all_nodes, attr, defined_values, op_of
 
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
-_HALVES = FLOATS - {_FLOAT, _DOUBLE}
 _FEWEST_NUDGED = 9
 """Fewer numbers are settings, such as an exponent or the scales of a Resize."""
-
-
-def is_coarse(model: ir.Model) -> bool:
-    """Says whether it rounds to few bits on its way."""
-    return any(
-        "Quantize" in node.op_type or (op_of(node) == "Cast" and attr(node, "to") in _HALVES)
-        for node in all_nodes(model)
-    )
 
 
 def nudged(value: Any) -> Any:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +17,63 @@ import onnx_ir as ir
 
 from graphopt.accuracy import precision
 from graphopt.accuracy.backends.runners import Backend, Runner, onnx_runtime
-from graphopt.accuracy.compare import Tolerance, compare, distance, why_vacuous
-from graphopt.accuracy.inputs.cases import Case
+from graphopt.accuracy.compare import Tolerance, compare, distance, is_float, why_vacuous
+from graphopt.accuracy.inputs.cases import Case, Feed
 from graphopt.accuracy.inputs.generated import InputPlan, InputSpec
+from graphopt.accuracy.inputs.probes import Probe
+from graphopt.accuracy.inputs.variations import widen_coverage
+from graphopt.accuracy.narrowness import Narrowness, narrowness_of
 from graphopt.accuracy.results import CheckResult, OutputError, worst
 from graphopt.errors import GraphoptError, UnsupportedError, cause
 from graphopt.ir.nodes import all_nodes, is_random, reads, subgraphs, walk
 
 PLAIN = onnx_runtime()
+NO_MEMORY = "there is not enough memory to run it"
+_WATCHING = onnx_runtime(seconds=30)
 _SURELY_ROUNDING = 2e-5
 _TIMES_THE_NOISE = 10
+_CALM = 1e-2
+"""A feed that was pushed far out may be this noisy, and say nothing about real ones."""
+_LAST_BITS_OF_ONE = 2.0**-21
+"""A saturated Sigmoid or Tanh moves in steps of this size, however near to 0 its result is."""
 
 
 class Reference:
-    def __init__(self, load: Callable[[], ir.Model], model: ir.Model, tolerance: Tolerance) -> None:
-        """`model` is not kept. If it is needed again, `load` gives it."""
-        coarse = tolerance.coarse or precision.is_coarse(model)
-        self.load, self.tolerance = load, replace(tolerance, coarse=coarse)
+    def __init__(
+        self,
+        load: Callable[[], ir.Model],
+        model: ir.Model,
+        tolerance: Tolerance,
+        other: ir.Model | None = None,
+    ) -> None:
+        """`model` is not kept. If it is needed again, `load` gives it.
+
+        `other` is the model that it will be compared with, unless graphopt derives that from it.
+        """
+        self.load, self._tolerance = load, tolerance
+        self._narrow = narrowness_of(model)
+        theirs = narrowness_of(other) if other else {}
+        self._narrowed = {x for x, level in theirs.items() if level > self._narrow.get(x, 0)}
+        self._probes = [Probe(other)] if other else []
+        self._runner: Runner | None = None
+        self._watchers: list[tuple[Probe, Runner]] = []
+        self._unexercised: list[str] = []
         self.backend: Backend | None = None
         """It is None if the results are stored ones."""
         self.failure: Case | None = None
         """This is the smallest case that failed in the last check."""
         self.got: list[Mapping[str, Any]] = []
         """These are the results of the last check, if it failed."""
-        self.amplifies_rounding = False
-        """This says whether an output has failed by no more than the model's own noise."""
+        self.amplifying: set[str] = set()
+        """These outputs have failed by no more than the model's own noise."""
         self._names = [value.name or "" for value in model.graph.outputs]
         self._random = _random_outputs(model)
         self._cases: Future[list[Case]] = Future()
+
+    def tolerance_for(self, name: str) -> Tolerance:
+        """Only the types that reach an output can make its tolerance coarse."""
+        is_coarse = self._narrow.get(name) is Narrowness.CONVERTED or name in self._narrowed
+        return replace(self._tolerance, coarse=True) if is_coarse else self._tolerance
 
     def keep(self, cases: list[Case]) -> Reference:
         self._cases.set_result(cases)
@@ -55,14 +85,16 @@ class Reference:
         """Runs `model` on another thread. From now on it may be changed."""
         self.backend = backend
         try:
-            plan, runners = InputPlan(model, input_spec), [backend.open(model, file)]
+            plan, self._runner = InputPlan(model, input_spec), backend.open(model, file)
         except UnsupportedError as error:
             self._cases.set_exception(error)
             return self
 
         def work() -> None:
             try:
-                cases = _run_original(runners.pop(), plan, draws=bool(self._random))
+                cases = self._run_original(plan)
+            except MemoryError:
+                self._cases.set_exception(UnsupportedError(NO_MEMORY))
             except BaseException as error:
                 self._cases.set_exception(error.with_traceback(None))
             else:
@@ -75,8 +107,32 @@ class Reference:
         """Raises UnsupportedError, with the reason, if the original cannot be run."""
         return self._cases.result()
 
-    def wait(self) -> None:
+    def cancel(self) -> None:
+        """Stops the original's run, and waits: a thread in ONNX Runtime would crash the exit."""
+        for runner in (self._runner, *(run for _, run in self._watchers)):
+            if stop := getattr(runner, "cancel", None):
+                stop()
         self._cases.exception()
+
+    def _run_original(self, plan: InputPlan) -> list[Case]:
+        run, runs = self._runner, count()
+        assert run is not None
+
+        def counted(feed: Feed) -> Mapping[str, Any]:
+            next(runs)
+            return run(feed)
+
+        try:
+            cases, probes = _usual_cases(counted, plan), (plan.probe, *self._probes)
+            self._watchers = [(x, _WATCHING.open(x.model, None)) for x in probes if x.model]
+            self._unexercised = widen_coverage(plan, self._watchers, cases, counted)
+            restart = getattr(run, "restart", None)
+            if self._random and restart and next(runs) > len(cases):
+                restart()  # A run that was not kept has drawn numbers that no other model will.
+                return [case._replace(wanted=run(case.feed)) for case in cases]
+            return cases
+        finally:
+            self._runner, self._probes, self._watchers = None, [], []
 
     def check_model(
         self, model: ir.Model, file: Path | None = None, backend: Backend = PLAIN
@@ -92,6 +148,8 @@ class Reference:
         for number, case in enumerate(cases):
             try:
                 results = run(case.feed)
+            except MemoryError:
+                raise
             except Exception as error:
                 problem, self.failure = f"the run fails: {cause(error)}", case
                 return CheckResult(tuple(OutputError(x, False, problem=problem) for x in errors), 0)
@@ -106,40 +164,45 @@ class Reference:
                 if not found[-1].ok and (self.failure is None or case.size < self.failure.size):
                     self.failure = case
         self.got = self.got if self.failure else []
-        return CheckResult(tuple(self._summary(found) for found in errors.values()), len(cases))
+        outputs = tuple(self._summary(found) for found in errors.values())
+        return CheckResult(outputs, len(cases), unexercised=tuple(self._unexercised))
 
     def _judged(self, name: str, got: Any, number: int) -> OutputError:
         """The usual tolerance suits the most sensitive models. Others answer to their own noise."""
-        want = self.cases()[number].wanted[name]
-        error = compare(name, got, want, self.tolerance)
-        is_usual = self.tolerance.given_for(np.dtype("float32")) == [None, None]
-        is_doubtful = error.relative > _SURELY_ROUNDING and is_usual and not self.tolerance.coarse
-        if not is_doubtful or getattr(want, "dtype", None) != np.float32 or name not in self._noise:
+        case, tolerance = self.cases()[number], self.tolerance_for(name)
+        is_narrowed = self._tolerance.coarse or name in self._narrowed
+        if case.is_varied and is_narrowed and _largest(case) > 2 * _largest(self.cases()[0]):
+            return OutputError(name, True)  # A narrower type is not meant for inputs of any size.
+        error = compare(name, got, want := case.wanted[name], tolerance)
+        is_usual = tolerance.given_for(np.dtype("float32")) == [None, None]
+        is_doubtful = error.relative > _SURELY_ROUNDING and is_usual and not tolerance.coarse
+        if not is_doubtful or getattr(want, "dtype", None) != np.float32 or not self._noise:
             return error
-        noise = self._noise[name]
+        alike = [x for x, y in zip(self._noise, self.cases()) if y is case or not y.is_varied]
+        noise = max(moved[name] for moved in alike)
         if error.relative > _TIMES_THE_NOISE * noise:
             note = f"rounding moves it by only {noise:.2g}"
             return replace(error, ok=False, note=note) if error.ok else error
-        if not error.ok:
-            self.amplifies_rounding = True
-            note = (
-                f"the model amplifies rounding: a change in its last bits moves this by {noise:.2g}"
-            )
-            return replace(error, note=note)
-        return error
+        if error.ok:
+            return error
+        note = f"the model amplifies rounding: a change in its last bits moves this by {noise:.2g}"
+        is_harmless = error.absolute <= _LAST_BITS_OF_ONE or (case.is_varied and noise < _CALM)
+        if not is_harmless:
+            self.amplifying.add(name)
+        return replace(error, ok=is_harmless, note=note)
 
     @cached_property
-    def _noise(self) -> dict[str, float]:
-        """Returns how far each output moves when every weight and input changes in its last bit."""
-        noise: dict[str, float] = {}
+    def _noise(self) -> list[dict[str, float]]:
+        """Returns how far each case's outputs move when weights and inputs change by one bit."""
         if self.backend is None or self.backend.title != PLAIN.title:
-            return noise
+            return []
         with suppress(Exception):
-            run = self.backend.open(precision.nudged_model(self.load()), None)
-            for feed, wanted in self.cases():
+            run, noise = self.backend.open(precision.nudged_model(self.load()), None), []
+            for feed, wanted, _ in self.cases():
                 results = run({name: precision.nudged(value) for name, value in feed.items()})
-                noise |= {x: max(distance(results[x], wanted[x]), noise.get(x, 0)) for x in wanted}
-        return noise
+                noise.append({name: distance(results[name], wanted[name]) for name in wanted})
+            return noise
+        return []
 
     def _summary(self, errors: list[OutputError]) -> OutputError:
         name = errors[0].name
@@ -148,9 +211,13 @@ class Reference:
         return replace(worst(errors), proves_nothing=vacuous)
 
 
-def _run_original(run: Runner, plan: InputPlan, *, draws: bool) -> list[Case]:
+def _largest(case: Case) -> float:
+    return max((float(abs(x).max(initial=0)) for x in case.feed.values() if is_float(x)), default=0)
+
+
+def _usual_cases(run: Runner, plan: InputPlan) -> list[Case]:
     cases: list[Case] = []
-    complaint, failed = "its inputs are too large to make up", False
+    complaint = "its inputs are too large to make up, or to run within the check's memory"
     for number in range(plan.runs):
         for attempt, feed in enumerate(plan.attempts(number)):
             try:
@@ -159,17 +226,15 @@ def _run_original(run: Runner, plan: InputPlan, *, draws: bool) -> list[Case]:
             except UnsupportedError as error:
                 raise UnsupportedError(f"the original cannot be run: {error}") from None
             except Exception as error:
+                if isinstance(error, MemoryError) and not attempt:
+                    raise
                 if plan.is_given:
                     message = f"the original fails on the given feed: {cause(error)}"
                     raise GraphoptError(message) from None
-                failed = True
                 if not attempt:
                     complaint = f"the original fails on made-up inputs: {cause(error)}"
     if not cases:
         raise UnsupportedError(complaint)
-    if failed and draws and (restart := getattr(run, "restart", None)):
-        restart()  # A run that failed has drawn random numbers that no other model will.
-        return [Case(feed, run(feed)) for feed, _ in cases]
     return cases
 
 

@@ -16,7 +16,7 @@ class OutputError:
     ok: bool
     absolute: float = 0.0
     relative: float = 0.0
-    """This is the largest |got - want| / (|want| + the root mean square of want)."""
+    """This is the largest |got - want| / (|want| + a typical |want|)."""
     cosine: float = 0.0
     """This is 1 minus the cosine of the angle between the two."""
     problem: str = ""
@@ -63,6 +63,8 @@ class CheckResult:
     culprit: Culprit | None = None
     reduced: tuple[str, ...] = ()
     """These are the files of the smallest case that still fails, if one was asked for."""
+    unexercised: tuple[str, ...] = ()
+    """These are the branches, and the sides of clamps and tests, that no input reached."""
 
     @property
     def ok(self) -> bool:
@@ -81,6 +83,8 @@ class CheckResult:
             f"{quote(x.name)} ({x.proves_nothing})" for x in self.outputs if x.proves_nothing
         ]
         caveat = f"; this proves nothing for {listing(vacuous, 3)}" if vacuous else ""
+        if self.unexercised:
+            caveat += f"; no input reached {listing(self.unexercised, 3)}"
         return f"every output agrees in {runs} (largest relative error {largest:.1e}){caveat}"
 
 

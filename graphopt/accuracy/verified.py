@@ -13,23 +13,22 @@ from graphopt.accuracy.backends.runners import first_unimplemented
 from graphopt.accuracy.blame.rewrites import guilty_rewrite
 from graphopt.accuracy.compare import USUAL, Tolerance
 from graphopt.accuracy.inputs.generated import InputSpec
-from graphopt.accuracy.reference import Reference
+from graphopt.accuracy.reference import NO_MEMORY, Reference
 from graphopt.accuracy.results import CheckResult
 from graphopt.dump import Dump
-from graphopt.errors import MismatchError, UnsupportedError, about
+from graphopt.errors import MismatchError, UnsupportedError, about, listing, quote
 from graphopt.files import PathLike
 from graphopt.inference import analyze
 from graphopt.ir.census import Census, census_of
-from graphopt.ir.io.saving import TEXT_FORMATS, staged
+from graphopt.ir.io.saving import TEXT_FORMATS, require_destination, staged
 from graphopt.ir.nodes import opset_of
 from graphopt.parsers.source import Source
 from graphopt.parsers.tensorflow.ends import Ends
-from graphopt.passes.catalog import catalog
 from graphopt.passes.engine.options import Options
-from graphopt.passes.engine.rule import Exactness
 from graphopt.passes.engine.trace import Rewrite, Trace
-from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.pipeline import optimize_in_place, require_valid
 from graphopt.passes.transforms.interface import Interface
+from graphopt.passes.transforms.legalize import expanded
 
 _MOST_FAULTS = 8
 _log = logging.getLogger("graphopt")
@@ -58,6 +57,8 @@ class Optimized:
     model: ir.Model
     before: Census
     trace: Trace
+    options: Options
+    """These include all that the check has turned off."""
     check: CheckResult | None = None
     unchecked: str = ""
     """This says why there is no check, if one was asked for."""
@@ -81,19 +82,22 @@ def optimize_verified(request: OptimizeRequest) -> Optimized:
     """The result is saved only once that very file has passed the check."""
     progress.report("reading")
     with about(request.source.path):
-        if request.output is not None:
+        require_valid(request.options)
+        if request.output is not None and request.source.tensorflow:
             request.source.require_apart(request.output)
         model, reference = request.load(), None
+        if request.output is not None:
+            require_destination(model, request.output, request.inline_limit)
         if request.check:
             file = None if request.interface else request.source.binary_file
             reference = Reference(
                 request.load, model, replace(request.tolerance, coarse=request.options.fp16)
             )
             reference.start(model, file, request.input_spec)
-        return _optimize_until_right(request, model, reference)
+        return optimize_until_right(request, model, reference)
 
 
-def _optimize_until_right(
+def optimize_until_right(
     request: OptimizeRequest, model: ir.Model, reference: Reference | None
 ) -> Optimized:
     load, options = request.load, request.options
@@ -105,19 +109,21 @@ def _optimize_until_right(
             trace = optimize_in_place(
                 model, options, Trace(diffs={} if request.diffs else None, dump=dump)
             )
-            result = Optimized(model, before, trace, left_out=left_out)
+            result = Optimized(model, before, trace, options, left_out=left_out)
             if _deliver(request, result, reference):
                 return result
             assert reference is not None
             if lower := _opset_that_loads(options, result, original_opset):
                 options, model = replace(options, opset=lower), load()
                 continue
-            if reference.amplifies_rounding and (rounding := _rounding_rules(options)):
+            if amplifying := reference.amplifying - options.exact_outputs:
                 _log.warning(
-                    "rules that reorder float arithmetic are left out, which turning the check off "
-                    "would keep (%s)", result.check,
+                    "rules that reorder float arithmetic are left out on the way to %s, which "
+                    "turning the check off would keep (%s)",
+                    listing(sorted(map(quote, amplifying)), 3), result.check,
                 )  # fmt: skip
-                options, model = replace(options, skip=options.skip | rounding), load()
+                options = replace(options, exact_outputs=options.exact_outputs | amplifying)
+                model = load()
                 continue
             guilty = (
                 None if len(left_out) >= _MOST_FAULTS else guilty_rewrite(load, options, reference)
@@ -136,18 +142,10 @@ def _optimize_until_right(
             options = replace(options, skip_sites=options.skip_sites | {guilty.site})
             left_out.append(guilty)
             model = load()
-    except Exception:
+    except BaseException:
         if reference is not None:
-            reference.wait()  # A thread inside ONNX Runtime would crash the exit.
+            reference.cancel()
         raise
-
-
-def _rounding_rules(options: Options) -> set[str]:
-    """Returns the rounding rules that are still on, but for folding, which rounds as the runtime
-    does.
-    """
-    found = {entry.name for entry in catalog() if entry.exactness == Exactness.ROUNDING.value}
-    return found - options.skip - {"fold_constants", "addn_to_reduce_sum"}
 
 
 def _deliver(request: OptimizeRequest, result: Optimized, reference: Reference | None) -> bool:
@@ -169,7 +167,11 @@ def _passes(result: Optimized, reference: Reference | None, file: Path | None) -
     except UnsupportedError as error:
         result.unchecked = str(error)
         return True
-    result.check = reference.check_model(result.model, file)
+    try:
+        result.check = reference.check_model(expanded(result.model), file)
+    except MemoryError:
+        result.unchecked = NO_MEMORY
+        return True
     return result.check.ok
 
 

@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,6 +20,7 @@ from graphopt.errors import UnsupportedError
 from graphopt.files import PathLike
 from graphopt.ir.census import Census, census_of
 from graphopt.ir.io import weights
+from graphopt.ir.io.extras import extras_of, set_extras
 from graphopt.ir.io.saving import write_scratch
 from graphopt.lowering.loop_ir.access import typical
 from graphopt.lowering.schedule.planner import Planner
@@ -64,6 +65,7 @@ def build_bundle(
         {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
         for name, x in signature.ports.items()
     ]
+    left_out = extras_of(model).left_out
     make_portable(model, trace)
     with (
         tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder,
@@ -72,6 +74,7 @@ def build_bundle(
     ):
         # Planning from the stored graph lets a plan point at its weights, and not repeat them.
         stored = read_file(write_scratch(model, Path(folder), separate_weights=True))
+        set_extras(stored, replace(extras_of(stored), left_out=left_out))
         planner = planner_for(stored, fallback=True, trace=trace)
         plans = fitting_plans(planner, gpus, tuned, pool)
         contents = _Contents(others, pool)
@@ -86,6 +89,8 @@ def build_bundle(
                 trace.dump.write(name, text)
         members: dict[str, bytes | Path] = {**contents.members, **files}
         manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
+        if any(left_out):
+            manifest["left_out"] = {name: sorted(x) for name, x in left_out._asdict().items()}
         text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)
         write_archive(output, {MANIFEST: text.encode(), **members})
     return Build(targets, plans, before, stored)

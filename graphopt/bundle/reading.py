@@ -7,6 +7,7 @@ import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from google.protobuf.message import DecodeError
 
 from graphopt.bundle.archive import Archive
 from graphopt.errors import GraphoptError, cause
+from graphopt.ir.io.extras import LeftOut, extras_of, set_extras
 from graphopt.ir.io.weights import ProtoTensor, Tensor, WeightFile
 from graphopt.ir.symbolic.dims import ShapeConflict
 from graphopt.parsers.onnx import read_proto
@@ -72,6 +74,8 @@ class Bundle:
             _require_known_version(manifest)
             self._archive.verify(manifest["members"])
             self.revision = int(manifest.get("revision", 0))
+            left_out = manifest.get("left_out", {})
+            self._left_out = LeftOut(*(frozenset(left_out.get(x, ())) for x in LeftOut._fields))
             self.signature = Signature(
                 dict(map(_port, manifest["inputs"])), dict(manifest["states"])
             )
@@ -89,7 +93,9 @@ class Bundle:
             if WEIGHTS in self._archive:
                 window = self._archive.start(WEIGHTS), len(self._archive[WEIGHTS])
                 files[WEIGHTS] = WeightFile(self._path.absolute(), window=window)
-            return read_proto(parse_model(bytes(self._archive[MODEL])), weight_files=files)
+            model = read_proto(parse_model(bytes(self._archive[MODEL])), weight_files=files)
+        set_extras(model, replace(extras_of(model), left_out=self._left_out))
+        return model
 
     def kernels(self, target: StoredTarget) -> dict[str, Kernel]:
         """They have no source: that is generated again from the graph, and never loaded."""

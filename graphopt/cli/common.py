@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from graphopt.accuracy.results import CheckResult
 from graphopt.accuracy.verified import load_with
 from graphopt.errors import GraphoptError, printable
-from graphopt.files import atomic_write
+from graphopt.files import atomic_write, is_same_file
 from graphopt.parsers.source import Source
 from graphopt.passes.transforms.interface import Interface
 from graphopt.runtime.feeds import read_feed
@@ -67,7 +68,10 @@ def reporting(path: Path | None, output: Path, *inputs: Path | None) -> Iterator
         yield None
         return
     require_distinct(path, *inputs)
-    if path.resolve() == output.resolve() or path.suffix.lower() not in (".html", ".htm"):
+    if os.path.realpath(path) == os.path.realpath(output) or path.suffix.lower() not in (
+        ".html",
+        ".htm",
+    ):
         raise GraphoptError(f"{printable(str(path))}: a report needs an .html name of its own")
     with atomic_write(path) as file:
         yield file
@@ -75,5 +79,5 @@ def reporting(path: Path | None, output: Path, *inputs: Path | None) -> Iterator
 
 def require_distinct(output: Path, *inputs: Path | None) -> None:
     for path in inputs:
-        if path is not None and path.exists() and output.exists() and path.samefile(output):
+        if path is not None and is_same_file(path, output):
             raise GraphoptError(f"{printable(str(path))}: the output would overwrite this input")

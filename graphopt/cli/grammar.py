@@ -190,6 +190,7 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     _target_options(add)
     add("-o", "--output", type=Path, metavar="OUT.gopt", help="default: MODEL's name, here")
     _size_options(add)
+    add("--no-check", action="store_true", help="do not try the rewrites on the CPU first")
     _report_option(add)
     add(
         "--dump",

@@ -7,13 +7,16 @@ import importlib
 import io
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from graphopt.cli.arguments import parse
 from graphopt.cli.display import paint, showing_status
 from graphopt.cli.startup import import_onnx_ir_without_sympy
-from graphopt.errors import GraphoptError, MismatchError
+from graphopt.errors import GraphoptError, MismatchError, cause, printable
 
 DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -24,15 +27,36 @@ def run() -> None:
     gc.set_threshold(200_000, 50, 1000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks most of Unicode.
         sys.stdout.reconfigure(errors="backslashreplace")
+    for name in ("SIGHUP", "SIGTERM"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _stop)
     try:
-        status = main(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        status = DONE
+        with _private_temporary_folder():
+            status = main(sys.argv[1:])
     except KeyboardInterrupt:  # A second one, or one while the result is printed.
         status = INTERRUPTED
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(status)
+
+
+class _Terminated(KeyboardInterrupt):
+    """A signal ends the work as Ctrl-C does, so that no staged file is left behind."""
+
+
+def _stop(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)
+    raise _Terminated(number)
+
+
+@contextmanager
+def _private_temporary_folder() -> Iterator[None]:
+    """The process ends without its finalizers, so whatever they would remove lies in here."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
+            tempfile.tempdir = stack.enter_context(folder)
+        yield
 
 
 def main(argv: Sequence[str]) -> int:
@@ -43,23 +67,45 @@ def main(argv: Sequence[str]) -> int:
             # Only one command is imported, so that the optimizer does not wait for the compiler.
             command = importlib.import_module(f"graphopt.cli.commands.{arguments.command}")
             outcome = command.main(arguments)
-    except GraphoptError as error:
-        print(f"graphopt: {paint('error:', 'red', sys.stderr)} {error}", file=sys.stderr)
-        if "--json" in argv:
-            print(json.dumps({"error": str(error)}))
+    except (GraphoptError, MemoryError, OSError) as error:
+        if isinstance(error, BrokenPipeError):  # Nobody reads the tokens any more.
+            return DONE
+        _complain(f"{paint('error:', 'red', sys.stderr)} ", _message(error), argv)
         return DIFFERENT if isinstance(error, MismatchError) else BAD_INPUT
     except (KeyboardInterrupt, ImportError) as error:
         # An extension module that is interrupted as it loads calls that an ImportError.
-        if not any(
-            isinstance(x, KeyboardInterrupt) for x in (error, error.__cause__, error.__context__)
-        ):
+        causes = (error, error.__cause__, error.__context__)
+        stop = next((x for x in causes if isinstance(x, KeyboardInterrupt)), None)
+        if stop is None:
             raise
-        print("graphopt: interrupted", file=sys.stderr)
-        if "--json" in argv:
-            print(json.dumps({"error": "interrupted"}))
-        return INTERRUPTED
-    if arguments.json:
-        print(json.dumps(outcome.data))
-    elif not (arguments.quiet and outcome.is_receipt):
-        print(outcome.text)
+        _complain("", "interrupted", argv)
+        return 128 + stop.args[0] if isinstance(stop, _Terminated) else INTERRUPTED
+    try:
+        if arguments.json:
+            print(json.dumps(outcome.data))
+        elif not (arguments.quiet and outcome.is_receipt):
+            print(outcome.text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        pass  # The verdict stands, whether or not it is read.
+    except OSError as error:
+        _complain("error: ", f"cannot write to standard output: {cause(error)}", ())
+        return BAD_INPUT if outcome.ok else DIFFERENT
     return DONE if outcome.ok else DIFFERENT
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return (
+            f"{printable(str(error.filename))}: {cause(error)}" if error.filename else cause(error)
+        )
+    return "there is not enough memory" if isinstance(error, MemoryError) else str(error)
+
+
+def _complain(label: str, message: str, argv: Sequence[str]) -> None:
+    with suppress(OSError):
+        print(f"graphopt: {label}{message}", file=sys.stderr)
+    with suppress(OSError):
+        if "--json" in argv:
+            print(json.dumps({"error": message}))
+        sys.stdout.flush()

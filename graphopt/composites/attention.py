@@ -1,9 +1,10 @@
 """Scaled dot-product attention: softmax(scale * query @ keyᵀ + mask) @ value.
 
 The canonical call takes `(query, key, value, mask, past_key, past_value)` and ONNX's `scale`,
-`is_causal`, `q_num_heads` and `kv_num_heads`. It differs from ONNX's operator in two ways. Its mask
-broadcasts along every axis. With `nan_rows`, a row that is masked throughout gives NaN, as Softmax
-does, and not zeros.
+`is_causal`, `q_num_heads` and `kv_num_heads`. It differs from ONNX's operator in three ways. Its
+mask broadcasts along every axis. With `nan_rows`, a row that is masked throughout gives NaN, as
+Softmax does, and not zeros. And where the boolean input `VISIBLE` is false, a score is 0 before the
+mask is added, even if it was NaN.
 """
 
 from __future__ import annotations
@@ -29,7 +30,9 @@ from graphopt.ir.symbolic.dims import Shape, ShapeConflict, floordiv
 from graphopt.ir.symbolic.polynomial import total
 
 WIDEST_HEAD = 256
-CACHE, GROUPS, MASK = "a KV cache", "grouped heads", "a mask"
+VISIBLE = 7
+"""This input follows all of ONNX's."""
+CACHE, GROUPS, MASK, SELECT = "a KV cache", "grouped heads", "a mask", "a Where on the scores"
 _DEEPEST, _MOST_EXAMINED = 12, 1 << 22
 _MOVES = (*RESHAPES, "Expand", "Gather", "Slice", "Tile", "Transpose")
 
@@ -123,21 +126,29 @@ def _as_multi_head(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
 
 
 def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
-    (query, key, value), mask = map(call.operand, range(3)), call.optional(3)
-    if any(call.inputs[4:]) or call.outputs > 1:
+    query, key, value = map(call.operand, range(3))
+    mask, visible = call.optional(3), call.optional(VISIBLE)
+    if any(call.inputs[4:VISIBLE]) or call.outputs > 1:
         raise Refusal("it has a cache")
     if (packed := call.attr("q_num_heads", 1)) > 1:
         query = _split(b, query, packed)
         key, value = (_split(b, x, call.attr("kv_num_heads")) for x in (key, value))
     if (rank := known(b.rank(query), "the rank")) == 4:
         key, value = (_repeated(b, x, _size(b, query, 1)) for x in (key, value))
-    elif mask is not None and b.rank(mask) == 4:
-        mask = spelling.with_axes(b, "Squeeze", mask, [1])
+    else:
+        mask, visible = (
+            spelling.with_axes(b, "Squeeze", x, [1]) if x and b.rank(x) == 4 else x
+            for x in (mask, visible)
+        )
     # The query is scaled first, so that float16 scores overflow no sooner than they must.
     keys = b.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2])
     scores = b.MatMul(_scaled(b, query, call.attr("scale")), keys)
-    for addend in filter(None, (mask, call.attr("is_causal") and _causal_mask(b, query, value))):
-        scores = b.Add(scores, addend)
+    if visible is not None:
+        scores = b.Where(visible, scores, number_like(b, 0, query))
+    if mask is not None:
+        scores = b.Add(scores, mask)
+    if call.attr("is_causal"):
+        scores = _without_later_keys(b, scores, query, value)
     weights = b.Softmax(scores, axis=rank - 1)
     if not call.attr("nan_rows"):
         weights = b.Where(b.IsNaN(weights), number_like(b, 0, query), weights)
@@ -170,23 +181,30 @@ def _repeated(b: NodeFactory, x: ir.Value, heads: int) -> ir.Value:
     return x if group == 1 else b.Gather(x, b.constant(np.arange(heads) // group), axis=1)
 
 
-def _causal_mask(b: NodeFactory, query: ir.Value, value: ir.Value) -> ir.Value:
+def _without_later_keys(
+    b: NodeFactory, scores: ir.Value, query: ir.Value, value: ir.Value
+) -> ir.Value:
     if b.opset < 11:  # Range is newer, so the mask that was recognised was a constant too.
         lengths = _size(b, query, -2), _size(b, value, -2)
-        return b.constant(np.triu(np.full(lengths, -math.inf), 1), b.dtype(query))
-    sizes = (b.Gather(b.Shape(x), b.constant(-2)) for x in (query, value))
-    rows, columns = (b.Range(b.constant(0), size, b.constant(1)) for size in sizes)
-    is_later = b.Less(spelling.with_axes(b, "Unsqueeze", rows, [1]), columns)
-    return b.Where(is_later, *(number_like(b, x, query) for x in (-math.inf, 0)))
+        if b.opset < 9:  # So is Where.
+            return b.Add(
+                scores, b.constant(np.triu(np.full(lengths, -math.inf), 1), b.dtype(query))
+            )
+        is_later = b.constant(np.triu(np.ones(lengths), 1), ir.DataType.BOOL)
+    else:
+        sizes = (b.Gather(b.Shape(x), b.constant(-2)) for x in (query, value))
+        rows, columns = (b.Range(b.constant(0), size, b.constant(1)) for size in sizes)
+        is_later = b.Less(spelling.with_axes(b, "Unsqueeze", rows, [1]), columns)
+    return b.Where(is_later, number_like(b, -math.inf, query), scores)
 
 
 _SPELLINGS = [
-    Spelling(since=23, targets=[ONNX], write=_as_standard, read=None),
+    Spelling(since=23, targets=[ONNX], write=_as_standard, read=None, lacks=[SELECT]),
     Spelling(
         targets=[ONNX_RUNTIME],
         domain="com.microsoft",
         write=_as_multi_head,
-        lacks=(CACHE, GROUPS, MASK),
+        lacks=(CACHE, GROUPS, MASK, SELECT),
     ),
     replace(CANONICAL, lacks=[CACHE]),  # Its Concat stays apart, to be written in place.
 ]

@@ -18,8 +18,6 @@ COMPOSITE_DOMAIN = "graphopt"
 TENSORFLOW_DOMAIN = "graphopt.tensorflow"
 """Holds AddN, as local functions, from the TensorFlow reader until the optimizer spells it."""
 
-TENSORFLOW_PRODUCER = "graphopt, from TensorFlow"
-
 SORTED_KEY = "graphopt.sorted"
 """A ScatterND with this metadata has indices that never decrease, like TensorFlow's segment ids."""
 

@@ -27,6 +27,19 @@ REDUCTIONS = _names("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare
 """)
+JUMPS = _names("""
+    ArgMax ArgMin BitCast Ceil Cos Floor Hardmax Mod NonMaxSuppression NonZero Round Shrink Sign Sin
+    Tan ThresholdedRelu TopK Unique ai.onnx.ml.Binarizer ai.onnx.ml.LabelEncoder
+    ai.onnx.ml.OneHotEncoder ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleClassifier
+    ai.onnx.ml.TreeEnsembleRegressor
+""")
+"""An input's last bit can change these results outright; a wave's, if its phase is large."""
+
+SATURATING = _names("""
+    Clip HardSigmoid Max Min Pad ReduceMax ReduceMin Relu ScatterElements ScatterND Sigmoid Tanh
+""")
+"""These give one exact number, such as 0, for a whole range of inputs."""
+
 QUANTIZERS = _names("DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
 FLAGS = _names("""
     allowzero antialias ceil_mode count_include_pad exclude_outside exclusive fmod interleaved

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol, TypeGuard
@@ -11,10 +12,11 @@ import onnx
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, about
-from graphopt.files import PathLike
-from graphopt.ir.io.extras import copy_model
+from graphopt.files import PathLike, is_same_file
+from graphopt.ir.io.extras import copy_model, extras_of
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
+from graphopt.parsers.marks import without_private_marks
 from graphopt.parsers.onnx import read_file, read_proto
 from graphopt.parsers.onnx.strings import with_valid_strings
 from graphopt.parsers.tensorflow.ends import Ends
@@ -64,12 +66,13 @@ class Source:
 
                 return read_model(*self.tensorflow, self.signature, ends or Ends())
         if isinstance(self.model, onnx.ModelProto):
-            return read_proto(with_valid_strings(self.model))
+            return without_private_marks(read_proto(with_valid_strings(self.model)))
         if isinstance(self.model, ir.Model):
             sort_model(self.model)  # Copying needs the order; it changes no meaning.
             validate(self.model)
-            return copy_model(self.model)
-        return read_file(self.model)
+            return without_private_marks(copy_model(self.model))
+        with about(self.path):
+            return without_private_marks(read_file(self.model))
 
     @property
     def binary_file(self) -> Path | None:
@@ -81,9 +84,15 @@ class Source:
             return None
 
     def require_apart(self, output: PathLike) -> None:
-        """An ONNX file may be replaced by its optimized self; a TensorFlow one would be lost."""
-        if self.tensorflow and Path(output).exists():
+        """Refuses an output that is one of the model's files."""
+        if self.path is None or not os.path.exists(output):
+            return
+        parts = [self.path]
+        if self.tensorflow:
             file, kind = self.tensorflow
-            parts = [file, *(file.parent.glob("variables/*") if kind == "SavedModel" else ())]
-            if any(part.exists() and part.samefile(output) for part in parts):
-                raise GraphoptError("the output would overwrite this input")
+            parts += [file, *(file.parent.glob("variables/*") if kind == "SavedModel" else ())]
+        else:
+            with suppress(GraphoptError):  # A bundle has no other file, and reading names a fault.
+                parts += [file.path for file in extras_of(read_file(self.path)).weight_files]
+        if any(is_same_file(part, output) for part in parts):
+            raise GraphoptError("the output would overwrite this input")

@@ -50,6 +50,10 @@ def catalog() -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.family)
 
 
+def rule_names() -> list[str]:
+    return [entry.name for entry in catalog()]
+
+
 def reference_page() -> str:
     lines = [_INTRODUCTION]
     for family, entries in groupby(catalog(), lambda entry: entry.family):

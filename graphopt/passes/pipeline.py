@@ -10,7 +10,7 @@ from graphopt.errors import GraphoptError, UnsupportedError, quote, suggestion
 from graphopt.ir.io.extras import extras_of
 from graphopt.ir.nodes import opset_of
 from graphopt.ir.validation import OLDEST_OPSET, require_known_opset
-from graphopt.passes.catalog import catalog
+from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.passes import Context
 from graphopt.passes.engine.trace import Trace
@@ -43,10 +43,8 @@ _log = logging.getLogger("graphopt")
 
 def optimize_in_place(model: ir.Model, options: Options, trace: Trace | None = None) -> Trace:
     """The model must be sorted and valid, as the parser leaves it."""
-    _require_known_rules(options)
+    require_valid(options)
     require_known_opset(model)
-    if options.opset is not None:
-        require_convertible(options.opset)
     context = Context(model, options, trace or Trace())
     if reason := _reason_to_leave_alone(model):
         if options.fp16 or changes_opset(model, options):
@@ -68,7 +66,9 @@ def _reason_to_leave_alone(model: ir.Model) -> str | None:
     return None
 
 
-def _require_known_rules(options: Options) -> None:
-    known = [*(entry.name for entry in catalog()), *(rule.name for rule in options.rules)]
+def require_valid(options: Options) -> None:
+    if options.opset is not None:
+        require_convertible(options.opset)
+    known = [*rule_names(), *(rule.name for rule in options.rules)]
     for name in sorted(options.skip.difference(known)):
         raise GraphoptError(f"there is no rule named {quote(name)}{suggestion(name, known)}")

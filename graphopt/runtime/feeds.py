@@ -17,6 +17,9 @@ from graphopt.ir.state_ports import find_states
 from graphopt.ir.symbolic.dims import declarable
 from graphopt.runtime.tensors import is_torch, to_numpy
 
+_NOT_NUMPYS = 2
+"""This is `isbuiltin` of a type that another library has added to NumPy."""
+
 
 class Port(NamedTuple):
     dtype: ir.DataType | None
@@ -70,13 +73,11 @@ class Signature:
         subject = f"input {quote(name)}"
         if dtype is None:
             return value
+        value = as_stored(value, dtype)
         if dtype == ir.DataType.STRING:
             value = np.asarray(value, object)
         elif not hasattr(value, "dtype"):
-            try:
-                value = np.asarray(value).astype(dtype.numpy(), casting="same_kind")
-            except (TypeError, ValueError) as error:
-                raise GraphoptError(f"{subject} is not a tensor: {cause(error)}") from None
+            value = _from_numbers(subject, value, dtype)
         elif (given := str(value.dtype).removeprefix("torch.")) != str(dtype.numpy()):
             raise GraphoptError(f"{subject} has type {given}, but must be {dtype.numpy()}")
         sizes = list(value.shape)
@@ -94,6 +95,32 @@ class Signature:
         return value if is_torch(value) else np.asarray(value)
 
 
+def _from_numbers(subject: str, numbers: Any, dtype: ir.DataType) -> Array:
+    """Python's numbers may be rounded to the input's type, but never wrapped or overflowed."""
+    try:
+        given = np.asarray(numbers)
+        is_whole = given.dtype.kind in "iu" and dtype.is_integer()
+        with np.errstate(all="ignore"):
+            array = given.astype(
+                dtype.numpy(), casting="unsafe" if is_whole or not given.size else "same_kind"
+            )
+    except (TypeError, ValueError) as error:
+        raise GraphoptError(
+            f"{subject} is not a tensor of {dtype.numpy()}: {cause(error)}"
+        ) from None
+    lost = array != given if is_whole else np.isfinite(given) & ~np.isfinite(array)
+    if lost.any():
+        raise GraphoptError(f"{subject} has {given[lost][0]}, which {dtype.numpy()} cannot hold")
+    return array
+
+
+def as_stored(array: Any, dtype: ir.DataType | None) -> Any:
+    """An .npz file holds the types that NumPy lacks, such as bfloat16, as raw bytes."""
+    if dtype is None or not isinstance(array, np.ndarray) or dtype.numpy().isbuiltin != _NOT_NUMPYS:
+        return array
+    return array.view(dtype.numpy()) if array.dtype == f"V{dtype.numpy().itemsize}" else array
+
+
 def read_feed(path: PathLike) -> dict[str, Array]:
     with about(path):
         try:
@@ -101,8 +128,8 @@ def read_feed(path: PathLike) -> dict[str, Array]:
                 if not zipfile.is_zipfile(file):
                     raise ValueError("it is not an .npz file; write one with numpy.savez")
             with np.load(path, allow_pickle=False) as archive:
-                return {name: archive[name] for name in archive.files}
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+                return {name: np.asanyarray(archive[name]) for name in archive.files}
+        except Exception as error:  # Each decompressor, and NumPy's parser, has errors of its own.
             raise GraphoptError(f"cannot read the feed: {cause(error)}") from None
 
 
@@ -114,4 +141,6 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any]) -> None:
                 raise UnsupportedError(f"output {quote(name)} is no tensor, so .npz cannot hold it")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 plain = array.astype(str) if array.dtype == object else array
+                if plain.dtype.isbuiltin == _NOT_NUMPYS:
+                    plain = plain.view(f"V{plain.itemsize}")
                 np.lib.format.write_array(member, plain, allow_pickle=False)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ Runner = Callable[[Feed], Mapping[str, Any]]
 OURS = ("auto", "onnxruntime", "triton")
 LONGEST_RUN_SECONDS = 300
 _SEED = 1234
+_NO_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory")
 
 
 class Backend(NamedTuple):
@@ -39,10 +41,14 @@ class Backend(NamedTuple):
     """These are set only if the backend is graphopt's own pipeline."""
 
 
-def onnx_runtime(level: str = "disable", provider: str = "CPUExecutionProvider") -> Backend:
+def onnx_runtime(
+    level: str = "disable", provider: str = "CPUExecutionProvider", seconds: int | None = None
+) -> Backend:
     if level not in LEVELS:
         raise GraphoptError(f"unknown level {quote(level)}; choose from {', '.join(LEVELS)}")
-    return Backend("ONNX Runtime", partial(_Session, level=level, provider=provider))
+    return Backend(
+        "ONNX Runtime", partial(_Session, level=level, provider=provider, seconds=seconds)
+    )
 
 
 def backend_named(name: str, level: str = "disable") -> Backend:
@@ -86,15 +92,26 @@ def seeded(model: ir.Model) -> ir.Model:
 class _Session:
     """Lets go of the model at once, and loads it only when it first runs."""
 
-    def __init__(self, model: ir.Model, file: Path | None, level: str, provider: str) -> None:
+    def __init__(
+        self, model: ir.Model, file: Path | None, level: str, provider: str, seconds: int | None
+    ) -> None:
         runnable = seeded(model)
-        if file is None or runnable is not model:
+        # ONNX Runtime takes only paths that are valid UTF-8.
+        if file is None or runnable is not model or not str(file).isprintable():
             self._folder = tempfile.TemporaryDirectory(
                 prefix="graphopt-", ignore_cleanup_errors=True
             )
             file = write_scratch(runnable, Path(self._folder.name))
         self._open = partial(open_session, file, level=level, provider=provider)
         self._session: Any = None
+        self._seconds = seconds or LONGEST_RUN_SECONDS
+        self._options: Any = None
+
+    def cancel(self) -> None:
+        """Ends the run at hand, and refuses any later one."""
+        self._seconds = 0
+        if self._options is not None:
+            self._options.terminate = True
 
     def restart(self) -> None:
         self._session = None
@@ -105,19 +122,24 @@ class _Session:
         try:
             self._session = self._session or self._open()
         except Exception as error:  # ONNX Runtime's errors share no base class.
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                raise MemoryError from None
             raise UnsupportedError(f"ONNX Runtime cannot load it: {cause(error)}") from None
-        options = onnxruntime.RunOptions()
-        timer = threading.Timer(LONGEST_RUN_SECONDS, setattr, (options, "terminate", True))
-        timer.daemon = True
-        timer.start()
-        try:
-            return run_session(self._session, feed, options)
-        except Exception:
-            if options.terminate:
-                raise UnsupportedError(f"it runs for more than {LONGEST_RUN_SECONDS} s") from None
-            raise
-        finally:
-            timer.cancel()
+        self._options = options = onnxruntime.RunOptions()
+        options.terminate = not self._seconds
+        # On a thread of its own, the run can be given up at a signal or after its time.
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(run_session, self._session, feed, options)
+            try:
+                return running.result(self._seconds)
+            except Exception as error:
+                if isinstance(error, TimeoutError) or not self._seconds:
+                    raise UnsupportedError(f"it runs for more than {self._seconds} s") from None
+                if _NO_MEMORY.search(str(error)):
+                    raise MemoryError from None
+                raise
+            finally:
+                options.terminate = True
 
 
 def _evaluator(model: ir.Model, _: Path | None) -> Runner:

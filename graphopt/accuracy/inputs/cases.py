@@ -11,6 +11,8 @@ Feed = dict[str, Any]
 class Case(NamedTuple):
     feed: Feed
     wanted: Mapping[str, Any]
+    is_varied: bool = False
+    """Such a feed was pushed to reach a branch or a bound, and may be far from any real one."""
 
     @property
     def size(self) -> int:

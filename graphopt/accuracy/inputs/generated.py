@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.accuracy.inputs.cases import Feed
+from graphopt.accuracy.inputs.probes import Probe
 from graphopt.accuracy.inputs.sizes import Sizes, candidates
 from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.inference import analyze
@@ -19,12 +21,13 @@ from graphopt.ir.analysis.facts import RESHAPES, Facts
 from graphopt.ir.io.extras import copy_model
 from graphopt.ir.io.weights import Array
 from graphopt.ir.nodes import attr, op_of
-from graphopt.ir.symbolic.dims import Shape
-from graphopt.ir.symbolic.polynomial import evaluate
+from graphopt.ir.symbolic.dims import Shape, ShapeConflict
+from graphopt.ir.symbolic.polynomial import Dim, evaluate, symbols_of
 from graphopt.passes.transforms.interface import Interface, Shapes
 from graphopt.runtime.feeds import signature_of
 
-_MOST_ELEMENTS = 1 << 28
+_MOST_INPUT_BYTES, _MOST_OUTPUT_BYTES, _MOST_INNER_BYTES = 256 << 20, 1 << 30, 2 << 30
+"""The last is for any one value. Together they bound the memory of a check, weights aside."""
 _PASS_THROUGH = frozenset(
     {*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Split", "Tile", "Transpose"}
 )
@@ -41,6 +44,26 @@ class _Input:
     tables: Shape
     """These are the sizes of the axes that its elements index."""
     needs_positive: bool
+
+    @property
+    def is_mask(self) -> bool:
+        return "mask" in self.name.lower() and bool(self.shape) and not self.tables
+
+    @property
+    def is_length(self) -> bool:
+        return self.dtype.is_integer() and bool(re.search(r"len(gth)?s?($|_)", self.name.lower()))
+
+    @property
+    def is_positive(self) -> bool:
+        """A lone number is a rate, a scale or a temperature more often than it is data."""
+        is_setting = re.search(r"scale|speed|temperature|rate|sigma", self.name.lower())
+        return self.needs_positive or bool(len(self.shape) <= 1 and is_setting)
+
+    @property
+    def is_free(self) -> bool:
+        """Says whether the model is likely to take any values for it."""
+        has_role = self.tables or self.is_mask or self.is_length or self.is_positive
+        return not (has_role or self.is_sequence or self.dtype == ir.DataType.STRING)
 
 
 @dataclass(frozen=True)
@@ -76,25 +99,45 @@ class InputPlan:
         }
         if missing and (asked := Interface(input_spec.shapes, {**input_spec.dims, **named})):
             model = asked.apply(copy_model(model))
-        facts = analyze(model) if missing else Facts(0)
+        facts = analyze(model)
+        self.probe = Probe(model, facts)
+        inner = (value for node in model.graph for value in node.outputs)
+        self._inner, self._outputs = set(_bytes(facts, inner)), _bytes(facts, model.graph.outputs)
         self._equalities = facts.equalities
         self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
+        ranged = input_spec.ranges
+        self.free_inputs = [x.name for x in self._inputs if x.is_free and x.name not in ranged]
 
-    def attempts(self, run: int) -> Iterator[Feed]:
-        """Yields feeds for one run, to be tried until the model accepts one."""
+    def attempts(self, run: int, equal: tuple[Dim, Dim] | None = None) -> Iterator[Feed]:
+        """Yields feeds for one run, to be tried until the model accepts one.
+
+        In each, the two sizes of `equal` are the same.
+        """
         shapes = [described.shape for described in self._inputs]
         has_integers = any(described.dtype.is_integer() for described in self._inputs)
         masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
         shared = {size for i in self._inputs if i not in masked for size in i.shape}
         masks = {i.shape[-1] for i in masked} - shared
         for constant in (None, 1, 0) if has_integers else (None,):
-            for sizes in candidates(shapes, self._equalities, run % 2, masks):
-                counts = (math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
+            for sizes in candidates(shapes, self._equalities, run % 2, masks, equal):
                 too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
-                if sum(counts) <= _MOST_ELEMENTS and not too_long:
+                if not too_long and (self.is_given or self._fits_memory(sizes)):
                     rng = np.random.default_rng(2 * self._spec.seed + run)
                     made = {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
                     yield self._given | made
+
+    def _fits_memory(self, sizes: Sizes) -> bool:
+        def measured(tensors: Iterable[Shape]) -> list[int]:
+            known = (x for x in tensors if symbols_of(*x) <= sizes.keys())
+            with suppress(ShapeConflict):
+                return [math.prod(evaluate(size, sizes) for size in shape) for shape in known]
+            return []
+
+        return (
+            sum(measured((_width(x.dtype), *x.shape) for x in self._inputs)) <= _MOST_INPUT_BYTES
+            and sum(measured(self._outputs)) <= _MOST_OUTPUT_BYTES
+            and max(measured(self._inner), default=0) <= _MOST_INNER_BYTES
+        )
 
     def _generate(
         self, described: _Input, sizes: Sizes, rng: np.random.Generator, constant: int | None
@@ -115,24 +158,23 @@ class InputPlan:
     def _values(
         self, described: _Input, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator
     ) -> Any:
-        dtype, name = described.dtype, described.name.lower()
-        if "mask" in name and shape and not described.tables:
-            mask = np.ones(shape)
-            mask[1:, ..., (shape[-1] + 1) // 2 :] = 0 if len(shape) > 1 else 1
+        dtype = described.dtype
+        if described.is_mask:
+            mask = np.ones(shape, np.uint8)
+            is_batched = len(shape) > 1 and shape[0] > 1
+            (mask[1:] if is_batched else mask)[..., (shape[-1] + 1) // 2 :] = 0
             return mask
         if dtype == ir.DataType.BOOL:
             return rng.random(shape) < 0.5
         if not dtype.is_integer():
-            # A lone number is a rate, a scale or a temperature more often than it is data.
-            is_setting = len(shape) <= 1 and re.search(r"scale|speed|temperature|rate|sigma", name)
-            if described.needs_positive or is_setting:
+            if described.is_positive:
                 return rng.uniform(0.5, 1.0, shape)
-            return rng.standard_normal(shape)
+            return rng.standard_normal(shape, np.float64 if dtype.bitwidth > 32 else np.float32)
         limits = [evaluate(t, sizes) for t in described.tables if _is_bound(t, sizes)]
         if limits:
             return rng.integers(0, min(max(min(limits), 1), int(dtype.max)), shape)
         lengths = [evaluate(size, sizes) for other in self._inputs for size in other.shape[1:]]
-        if re.search(r"len(gth)?s?($|_)", name) and lengths:
+        if described.is_length and lengths:
             dynamic = [size for size in sizes.values() if size in lengths]
             return np.full(shape, min(dynamic or lengths))
         if dtype.bitwidth == 8:
@@ -150,6 +192,16 @@ def _drawn(
         return rng.integers(math.ceil(limits[0]), math.floor(limits[1]), shape, dtype, True)
     except (TypeError, ValueError):
         raise GraphoptError(f"input {quote(described.name)} cannot take that range") from None
+
+
+def _width(dtype: ir.DataType | None) -> int:
+    return 8 if dtype is None or dtype == ir.DataType.STRING else max(dtype.bitwidth // 8, 1)
+
+
+def _bytes(facts: Facts, values: Iterable[ir.Value]) -> list[Shape]:
+    """Returns the factors of each value's size in bytes, as far as they are known."""
+    known = (fact for value in values if (fact := facts[value]).tensor is None)
+    return [(_width(x.dtype), *x.shape) for x in known if x.shape is not None]
 
 
 def _is_bound(size: Any, sizes: Sizes) -> bool:
@@ -178,6 +230,7 @@ def _describe(facts: Facts, value: ir.Value) -> _Input:
             ("Pow", 0),
             ("BatchNormalization", 4),
         )
+        needs_positive |= op in ("Div", "Mod") and index == 1 and element.dtype.is_integer()
         if index == 1 and table and node not in facts.invalid:
             if op in ("Gather", "GatherElements", "ScatterElements"):
                 tables.append(table[attr(node, "axis", 0) % len(table)])

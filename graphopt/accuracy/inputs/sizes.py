@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
 from graphopt.ir.symbolic.dims import Shape, ShapeConflict
 from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, ceil_div, evaluate, symbols_of
@@ -15,15 +18,20 @@ _MOST_EQUALITIES = 64
 _MOST_SYMBOLS = 12
 _LARGEST_STEP = 32
 _LONGEST_SIDE = 256
+_LARGEST_FORCED = 1 << 17
 
 
 def candidates(
-    shapes: Iterable[Shape], equalities: Iterable[tuple[Dim, Dim]], run: int, masks: Iterable[Dim]
+    shapes: Collection[Shape],
+    equalities: Iterable[tuple[Dim, Dim]],
+    run: int,
+    masks: Collection[Dim],
+    equal: tuple[Dim, Dim] | None = None,
 ) -> Iterator[Sizes]:
-    """Yields assignments for run 0 or run 1, the most revealing first: different sizes where
-    possible.
+    """Yields assignments for run 0 or run 1. The most revealing come first, with different sizes.
 
     `masks` are lengths that only masks have, which must cover the new tokens and the cached ones.
+    The two sizes of `equal` are made the same, however large that needs them to be.
     """
     places: dict[Atom, int] = {}
     for shape in shapes:
@@ -32,6 +40,11 @@ def candidates(
                 places.setdefault(atom, axis)
     usable = [pair for pair in equalities if symbols_of(*pair) <= places.keys()]
     usable = sorted(usable, key=lambda pair: (len(str(pair)), str(pair)))[:_MOST_EQUALITIES]
+    if equal is not None:
+        if symbols_of(*equal) <= places.keys():
+            for sizes in islice(candidates(shapes, usable, run, masks), 2):
+                yield from _solved(sizes, equal, usable)
+        return
     batch, lengths = _RUNS[run]
     spans = set(map(atom_of, masks))
     seen: list[Sizes] = []
@@ -40,20 +53,48 @@ def candidates(
             break  # Only audio needs this much, and the memory would grow with a power of it.
         step = 2 if length < 16 else min(length // 2, _LARGEST_STEP)
         others = [atom for atom, axis in places.items() if axis]
-        distinct = {atom: length + step * (index % 4) for index, atom in enumerate(others)}
+        distinct = {atom: length + step * _rank(index, run) for index, atom in enumerate(others)}
+        leading = [atom for atom, axis in places.items() if not axis]
+        batches = {atom: batch + _rank(index, run) for index, atom in enumerate(leading)}
         by_axis = dict.fromkeys(others, length)
-        for chosen in (distinct, by_axis):
+        for chosen, first in ((distinct, batches), (distinct, {}), (by_axis, {})):
             covered = sum(size for atom, size in chosen.items() if atom not in spans) or length
             wanted = {
                 atom: covered if atom in spans else chosen.get(atom, batch) for atom in places
             }
-            sizes = _repaired(wanted, usable)
+            sizes = _repaired(wanted | first, usable)
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
         if not others and (sizes := dict.fromkeys(places, length)) not in seen:
             yield sizes  # The first axis may be a length after all.
     yield dict.fromkeys(places, 1)
+
+
+def _rank(index: int, run: int) -> int:
+    """Any two of the first twenty sizes differ in at least one of the runs."""
+    return -index % 5 if run else index % 4
+
+
+def _solved(
+    sizes: Sizes, pair: tuple[Dim, Dim], equalities: list[tuple[Dim, Dim]]
+) -> Iterator[Sizes]:
+    for atom in sorted(symbols_of(*pair))[:_MOST_SYMBOLS]:
+        if found := _root(sizes, atom, pair):
+            yield _repaired(sizes | {atom: found}, [pair, pair, *equalities])
+
+
+def _root(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> int | None:
+    """Returns a value of `atom` for which the pair is equal."""
+
+    def gap(value: int) -> float:
+        found = _gap(sizes | {atom: value}, pair)
+        return math.inf if found is None else found
+
+    sign = 1 if gap(_LARGEST_FORCED) >= gap(1) else -1
+    crossing = 1 + bisect_left(range(1, _LARGEST_FORCED), 0.0, key=lambda x: sign * gap(x))
+    nearby = range(sizes[atom], sizes[atom] + _LARGEST_STEP)  # A remainder is not monotonic.
+    return next((x for x in (*nearby, crossing) if not gap(x)), None)
 
 
 def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:

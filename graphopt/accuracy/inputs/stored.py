@@ -13,7 +13,8 @@ from onnx import numpy_helper
 
 from graphopt.accuracy.inputs.cases import Case
 from graphopt.errors import GraphoptError, about, cause, listing, quote
-from graphopt.runtime.feeds import read_feed, signature_of
+from graphopt.ir.analysis.facts import declared_dtype
+from graphopt.runtime.feeds import as_stored, read_feed, signature_of
 
 
 def holds_results(path: Path | None) -> bool:
@@ -46,9 +47,9 @@ def _data_sets(path: Path) -> list[Path]:
 
 
 def _named(arrays: Mapping[str, Any], ports: Sequence[ir.Value], prefix: str) -> dict[str, Any]:
-    names = [value.name or "" for value in ports]
-    keys = {name: key for name in names for key in (name, prefix + name) if key in arrays}
-    return {name: arrays[key] for name, key in keys.items()}
+    types = {value.name or "": declared_dtype(value) for value in ports}
+    keys = {name: key for name in types for key in (name, prefix + name) if key in arrays}
+    return {name: as_stored(arrays[key], types[name]) for name, key in keys.items()}
 
 
 def _numbered(folder: Path, stem: str, ports: Sequence[ir.Value]) -> dict[str, Any]:

@@ -6,11 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from graphopt.accuracy.screening import screened
 from graphopt.bundle.building import build_bundle
 from graphopt.cli.common import Reply, reporting, require_distinct, sized_model, wrote
 from graphopt.cli.display import table
 from graphopt.dump import Dump
 from graphopt.errors import about
+from graphopt.files import require_writable
 from graphopt.notation import counted
 from graphopt.parsers.source import Source
 from graphopt.passes.engine.trace import Trace
@@ -21,6 +23,7 @@ from graphopt.rocm.targets import targets
 def main(arguments: Namespace) -> Reply:
     output = arguments.output or Path(arguments.model.absolute().name).with_suffix(".gopt")
     require_distinct(output, arguments.model, *arguments.table)
+    require_writable(output)
     gpus, tuned = targets(arguments.arch), table_files.load_table(arguments.model, arguments.table)
     trace = Trace(
         diffs={} if arguments.report else None, dump=arguments.dump and Dump(arguments.dump)
@@ -29,7 +32,9 @@ def main(arguments: Namespace) -> Reply:
         with about(arguments.model):
             Source(arguments.model).require_apart(output)
             how = {"jobs": arguments.jobs, "trace": trace}
-            build = build_bundle(sized_model(arguments), gpus, output, tuned, **how)
+            model = sized_model(arguments)
+            model = model if arguments.no_check else screened(model, "triton")
+            build = build_bundle(model, gpus, output, tuned, **how)
         if page:
             from graphopt.report.kernels import compiler_report
 

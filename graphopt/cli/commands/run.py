@@ -8,12 +8,14 @@ from graphopt import api
 from graphopt.cli.common import Reply, require_distinct, source_of, wrote
 from graphopt.cli.display import table
 from graphopt.errors import about
+from graphopt.files import require_writable
 from graphopt.parsers.source import Source
 from graphopt.runtime.feeds import read_feed, write_arrays
 
 
 def main(arguments: Namespace) -> Reply:
     require_distinct(arguments.output, arguments.model, arguments.feed)
+    require_writable(arguments.output)
     feed = read_feed(arguments.feed)
     with about(arguments.model):
         Source(arguments.model).require_apart(arguments.output)

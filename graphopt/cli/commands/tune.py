@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.bundle.building import fitting_plans
-from graphopt.cli.common import Reply, require_distinct, source_of, wrote
+from graphopt.cli.common import Reply, source_of, wrote
 from graphopt.cli.display import table
 from graphopt.compiler import planner_for
 from graphopt.errors import GraphoptError, about, printable
 from graphopt.lowering.schedule.planner import Planner
+from graphopt.parsers.source import Source
 from graphopt.rocm import table_files
 from graphopt.rocm.compile_pool import CompilePool
 from graphopt.rocm.gpus import Gpu
@@ -40,7 +41,9 @@ def main(arguments: Namespace) -> Reply:
         return _explain(arguments, gpus, models, shapes.listed_problems(listed, gpus))
     usual = table_files.model_table(models[0]) if len(models) == 1 else table_files.base_table()
     output = _table_to_write(arguments.output, usual)
-    require_distinct(output, *models)
+    for path in models:
+        with about(path):
+            Source(path).require_apart(output)
     cases = shapes.listed_problems(listed, gpus)
     for planner in (_planner(arguments, path) for path in models):
         cases += [x for gpu in gpus for x, _ in shapes.products_of(planner.plan(gpu), arguments.m)]

@@ -12,7 +12,7 @@ from graphopt.ir.dtypes import BOOL, FLOATS, INTEGERS
 from graphopt.ir.io.weights import SMALL_BYTES, Array, SparseTensor, Tensor, dims_of
 from graphopt.ir.nodes import attr, made_by, operand
 from graphopt.ir.symbolic.dims import Shape, symbol
-from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.ir.symbolic.polynomial import Dim, Monomial, product, terms_of
 
 Data = tuple["Dim | None", ...]
 MOST_TRACKED = 64
@@ -67,6 +67,9 @@ class Facts:
         """
         self.positive: dict[ir.Node, list[Dim]] = {}
         """These are sizes that are at least 1 in every run where the node succeeds."""
+        self.counts: dict[Monomial, int] = {}
+        """These are the terms of the element counts of the tensors whose sizes the graph reads."""
+        self._measured: set[Shape] = set()
         self._unnamed: dict[tuple[ir.Value, int], Dim] = {}
         self._arrays: dict[ir.Value, Array] = {}
 
@@ -92,6 +95,12 @@ class Facts:
     def expect_equal(self, a: Dim, b: Dim) -> None:
         if a != b:
             self.equalities.add((a, b))
+
+    def note_measured(self, shape: Shape) -> None:
+        if shape not in self._measured:
+            self._measured.add(shape)
+            for monomial, factor in terms_of(product(shape)):
+                self.counts[monomial] = max(self.counts.get(monomial, 0), abs(factor))
 
     def dtype(self, value: ir.Value | None) -> ir.DataType | None:
         return self[value].dtype

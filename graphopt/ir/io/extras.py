@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +17,13 @@ ANNOTATION_KEY = "quant_parameter_tensor_names"
 _EXTRAS_KEY = "graphopt.extras"
 
 
+class LeftOut(NamedTuple):
+    """A check has found that compiling must do without these rules, and round these as written."""
+
+    rules: frozenset[str] = frozenset()
+    exact_outputs: frozenset[str] = frozenset()
+
+
 @dataclass
 class Extras:
     path: Path | None = None
@@ -23,6 +31,9 @@ class Extras:
     weight_files: list[WeightFile] = field(default_factory=list)
     """These are the external data files that it came with."""
     training_info: list[onnx.TrainingInfoProto] = field(default_factory=list)
+    from_tensorflow: bool = False
+    """Only then did graphopt itself put its private marks on the graph."""
+    left_out: LeftOut = field(default_factory=LeftOut)
 
 
 def extras_of(model: ir.Model) -> Extras:

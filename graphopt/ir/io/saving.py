@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,15 @@ import onnx
 import onnx_ir as ir
 
 from graphopt import progress
-from graphopt.files import PathLike, output_path, publish, staging_folder
+from graphopt.errors import GraphoptError, printable
+from graphopt.files import (
+    PathLike,
+    is_same_file,
+    output_path,
+    publish,
+    require_writable,
+    staging_folder,
+)
 from graphopt.ir.io.extras import extras_of
 from graphopt.ir.io.serialize import to_proto
 from graphopt.ir.io.weights import (
@@ -40,6 +49,10 @@ TEXT_FORMATS = {
 INLINE_LIMIT = (2 << 30) - (64 << 20)
 """A protobuf message holds 2 GiB; this leaves room for the graph itself."""
 
+_OTHER_FORMATS = {
+    ".gopt": "a bundle, which 'graphopt compile' writes",
+    ".ort": "ONNX Runtime's format",
+}
 _PAGE_BYTES = 4096
 _GRAPH_FIELD, _INITIALIZER_FIELD, _RAW_DATA_FIELD = 7, 5, 9
 
@@ -57,9 +70,32 @@ def staged(
 
     Weights of more than `inline_limit` bytes in all get a file of their own.
     """
+    require_destination(model, path, inline_limit)
     destination = output_path(path)
     with staging_folder(destination) as folder:
         yield StagedModel(model, folder, destination, inline_limit)
+
+
+def require_destination(model: ir.Model, path: PathLike, inline_limit: int | None = None) -> None:
+    """Refuses a name under which the model could not be read, or that would destroy its weights."""
+    require_writable(path)
+    destination, files, reason = output_path(path), extras_of(model).weight_files, ""
+    if kind := _OTHER_FORMATS.get(Path(path).suffix.lower()):
+        reason = f"that is the name of {kind}, not of an ONNX model"
+    elif any(is_same_file(file.path, destination) for file in files):
+        reason = "the output would overwrite the input's weights"
+    elif _has_weights_file(model, inline_limit):
+        if not is_same_file(destination.parent, Path(path).parent):
+            reason = "it is a link into another folder, and a runtime would not find the weights"
+        elif not destination.name.isprintable():
+            reason = "the model must name its weights file, so the name must be printable UTF-8"
+    if reason:
+        raise GraphoptError(f"cannot write {printable(os.fspath(path))}: {reason}")
+
+
+def _has_weights_file(model: ir.Model, inline_limit: int | None) -> bool:
+    limit = INLINE_LIMIT if inline_limit is None else min(inline_limit, INLINE_LIMIT)
+    return bool(extras_of(model).weight_files) or weight_bytes(model) > limit
 
 
 def write_scratch(model: ir.Model, folder: Path, *, separate_weights: bool = False) -> Path:
@@ -81,8 +117,7 @@ class StagedModel:
         self._total, self._written = weight_bytes(model), 0
         self._external: list[onnx.TensorProto] = []
         self._weights_name: str | None = None
-        limit = INLINE_LIMIT if inline_limit is None else min(inline_limit, INLINE_LIMIT)
-        if self._extras.weight_files or self._total > limit:
+        if _has_weights_file(model, inline_limit):
             self._write_with_weights_file(model)
         elif destination.suffix in TEXT_FORMATS:
             self._write_message(to_proto(model))
@@ -91,15 +126,18 @@ class StagedModel:
 
     def commit(self) -> None:
         """Moves the weights into place under a name that nothing uses, then the model."""
-        if self._weights_name is None:
-            self._publish_model()
-            return
-        usual = self._destination.with_name(f"{self._destination.name}.data")
-        weights = self._destination.with_name(self._weights_name)
-        reclaim = weights != usual and self._is_superseded(usual)
-        publish(self.path.with_name(weights.name), weights, durable=self._destination.exists())
+        usual, superseded = (
+            self._destination.with_name(f"{self._destination.name}.data"),
+            self._superseded(),
+        )
+        weights = self._weights_name and self._destination.with_name(self._weights_name)
+        if weights:
+            publish(self.path.with_name(weights.name), weights, durable=self._destination.exists())
         self._publish_model()
-        if reclaim:
+        for file in superseded:
+            with suppress(OSError):  # The model is saved already.
+                _freeing(file, file.unlink)
+        if weights and usual in superseded and not os.path.lexists(usual):
             self._move_weights(weights, usual)
 
     def _publish_model(self) -> None:
@@ -174,18 +212,25 @@ class StagedModel:
         names = itertools.chain([f"{stem}.data"], (f"{stem}.{n}.data" for n in itertools.count(1)))
         return next(n for n in names if not os.path.lexists(self._destination.with_name(n)))
 
-    def _is_superseded(self, weights: Path) -> bool:
-        """Says whether `weights` belongs to the model being replaced, and not to the input too."""
-        if not self._destination.is_file() or weights.is_symlink():
-            return False
-        source = self._extras.path
-        in_place = source is not None and source.resolve() == self._destination.resolve()
-        for file in self._extras.weight_files:
-            if file.path.resolve() == weights.resolve():
-                file.hold()
-                return in_place
-        small = self._destination.stat().st_size < INLINE_LIMIT // 8
-        return small and weights.name.encode() in self._destination.read_bytes()
+    def _superseded(self) -> list[Path]:
+        """Returns the weights files that were written for the model being replaced.
+
+        One that the input needs is spared, unless the input itself is being replaced.
+        """
+        old, source = self._destination, self._extras.path
+        if not old.is_file():
+            return []
+        pattern = re.escape(old.name) + r"(\.\d+)?\.data"
+        found = [
+            x for x in old.parent.iterdir() if re.fullmatch(pattern, x.name) and not x.is_symlink()
+        ]
+        needed = {x: y for x in found for y in self._extras.weight_files if is_same_file(x, y.path)}
+        for file in needed.values():
+            file.hold()
+        if source is not None and is_same_file(source, old):
+            return list(needed)
+        text = old.read_bytes() if found and old.stat().st_size < INLINE_LIMIT // 8 else b""
+        return [x for x in found if x not in needed and os.fsencode(x.name) in text]
 
     def _move_weights(self, weights: Path, usual: Path) -> None:
         """Gives the weights their usual name, by steps that each leave a whole model on disk."""
@@ -193,7 +238,6 @@ class StagedModel:
         for message in self._external:
             message.external_data[0].value = usual.name
         with suppress(OSError):  # The model is saved already; at worst the numbered name stays.
-            _freeing(usual, usual.unlink)
             shutil.copyfile(weights, copy)  # onnx refuses a weights file that has a hard link.
             self._write_message(self._proto)
             publish(copy, usual, durable=True)

@@ -49,6 +49,10 @@ class WeightFile:
         if hold:
             self.hold()
 
+    def __deepcopy__(self, _: object) -> WeightFile:
+        """The file is never written, so copies of a model can share it."""
+        return self
+
     def hold(self) -> None:
         if self._held is None:
             self._held = self.path.open("rb")
@@ -254,6 +258,20 @@ def leading_bytes(tensor: Tensor, count: int = 64) -> bytes:
     if isinstance(tensor, FileTensor):
         return tensor.file.read(tensor.offset, min(count, tensor.nbytes)).tobytes()
     return tensor.tobytes()[:count]
+
+
+def samples(tensor: Tensor, count: int = 256) -> Iterator[Array]:
+    """Yields a run of elements from a float tensor, or from each that its recipe starts with."""
+    if isinstance(tensor, DerivedTensor):
+        for source in (x for x in tensor.sources if x.dtype.is_floating_point()):
+            yield from samples(source, count)
+    elif tensor.dtype.bitwidth >= 8:
+        start, size = max(tensor.size - count, 0) // 2, tensor.dtype.bitwidth // 8
+        if isinstance(tensor, FileTensor):
+            data = tensor.file.read(tensor.offset + start * size, min(count, tensor.size) * size)
+            yield data.view(tensor.dtype.numpy())
+        else:
+            yield tensor.numpy().flat[start : start + count]
 
 
 def digest(tensor: Tensor) -> bytes:

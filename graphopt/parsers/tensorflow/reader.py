@@ -12,7 +12,6 @@ import onnx_ir as ir
 from graphopt.errors import GraphoptError, UnsupportedError, cause, listing, quote, sole_input
 from graphopt.ir.io.extras import Extras, set_extras
 from graphopt.ir.io.weights import Tensor, WeightFile
-from graphopt.ir.nodes import TENSORFLOW_PRODUCER
 from graphopt.ir.symbolic.dims import declarable
 from graphopt.ir.validation import validate
 from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
@@ -58,7 +57,7 @@ def read_model(path: Path, kind: str, signature: str | None, ends: Ends) -> ir.M
             node.attributes["shape"] = node.attributes.get("shape") or None
     model = _Conversion(nodes, ports, ends, file, variable).model()
     validate(model)
-    set_extras(model, Extras(file.path))
+    set_extras(model, Extras(file.path, from_tensorflow=True))
     return model
 
 
@@ -140,7 +139,7 @@ class _Conversion:
     ) -> tuple[Scope, Body]:
         values = [self._input(name, ref) for name, ref in inputs.items()]
         graph = ir.Graph(values, [], nodes=[], name="main", opset_imports={"": OPSET})
-        names = {"producer_name": TENSORFLOW_PRODUCER, "producer_version": __version__}
+        names = {"producer_name": "graphopt, from TensorFlow", "producer_version": __version__}
         b = GraphBuilder(ir.Model(graph, ir_version=_IR_VERSION, **names))  # type: ignore[arg-type]
         b.reserve(reserved)
         return Scope(b, self._file, self._variable), Body(self._nodes, [*inputs.values()], wanted)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphopt.composites.common.composite import Call, Composite, Spelling
 from graphopt.composites.common.targets import Target
 from graphopt.ir.analysis.engine import Analysis
+from graphopt.ir.analysis.sensitivity import Sensitivity
 from graphopt.ir.building.editing import Names
 from graphopt.ir.building.factory import NodeFactory
 from graphopt.ir.io.weights import Array, stored_bytes
@@ -26,6 +27,7 @@ class Policy(NamedTuple):
     target: Target
     fast_math: bool
     largest_fold: int | None
+    exact_outputs: frozenset[str]
 
 
 class Builder(NodeFactory):
@@ -36,6 +38,7 @@ class Builder(NodeFactory):
     def __init__(self, model: ir.Model, facts: Analysis, names: Names, policy: Policy) -> None:
         super().__init__(model, facts, names)
         self.policy = policy
+        self.sensitivity = Sensitivity(model, facts, policy.exact_outputs)
         self.quantizes_dynamically = any(
             node.op_type == "DynamicQuantizeLinear" for node in all_nodes(model)
         )

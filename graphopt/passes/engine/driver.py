@@ -14,19 +14,24 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from graphopt import progress
+from graphopt.errors import GraphoptError, quote
+from graphopt.ir.analysis.sensitivity import Need
 from graphopt.ir.building.editing import can_become_output, is_output_stub, remove_dead, take_over
 from graphopt.ir.building.factory import Refusal
 from graphopt.ir.io.weights import SMALL_BYTES, stored_bytes
-from graphopt.ir.nodes import is_add_n, op_of, subgraphs, use_count
+from graphopt.ir.nodes import describe, is_add_n, op_of, reads, subgraphs, use_count
+from graphopt.ir.order import sort_model
 from graphopt.ir.validation import takes
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.numbering import Numbering
 from graphopt.passes.engine.options import Options, Site
-from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Replacement, Rule
+from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Phase, Replacement, Rule
 from graphopt.passes.engine.trace import Trace
 
 MOST_SWEEPS = 32
 _MOST_REWRITES_PER_NODE = 200
+_ROUND_AS_WRITTEN = frozenset({"addn_to_reduce_sum", "cancel_transposes", "fold_constants"})
+"""These may fire anywhere. AddN has no order of its own, and the others keep the runtime's."""
 _log = logging.getLogger("graphopt")
 
 
@@ -43,6 +48,7 @@ class Driver:
         self._rules, self._by_op = list(rules), {}
         for _ in range(MOST_SWEEPS):
             before = len(self._trace.steps)
+            self._b.sensitivity.forget()
             self._sweep(self._b.model.graph, None)
             if len(self._trace.steps) == before:
                 return True
@@ -97,12 +103,17 @@ class Driver:
             except Refusal as refusal:
                 outcome = Decline(str(refusal))
             if outcome is not None and not isinstance(outcome, Decline):
-                outcome = self._unspellable(node) or self._too_rough(rule) or outcome
+                outcome = _pairs(node, outcome)
+                outcome = self._unspellable(node) or self._too_rough(rule, outcome) or outcome
             if isinstance(outcome, Decline):
                 self._trace.declined(site, node, outcome.reason)
             elif outcome is not None and self._is_progress(pairs := _pairs(node, outcome)):
+                is_late = rule in self._options.rules and self._reads_ahead(rule, pairs)
                 diff = self._trace.fired(site, node, b.facts, pairs)
                 made = self._commit(node, pairs)
+                b.sensitivity.note_rewrite(pairs.items(), made)
+                if is_late:
+                    sort_model(b.model)
                 if diff:
                     diff.finish(made, pairs.values())
                 return made
@@ -120,14 +131,41 @@ class Driver:
                 return Decline(f"opset {b.opset} has no {new.op_type} for this type")
         return None
 
-    def _too_rough(self, rule: Rule) -> Decline | None:
-        """One flipped step of a dynamic quantizer can grow to several percent of a result."""
+    def _too_rough(self, rule: Rule, replaced: Iterable[ir.Value]) -> Decline | None:
+        """No rule may round a value differently whose last bits matter."""
         b = self._b
-        if not self._keeps_bits or rule.exactness is not Exactness.ROUNDING or ANY_OP in rule.ops:
+        if rule.exactness is not Exactness.ROUNDING or rule.name in _ROUND_AS_WRITTEN:
             return None
-        if not b.facts.is_float(b.output):
-            return None
-        return Decline("dynamic quantization would magnify the rounding, so this needs fast math")
+        floats = [x for x in replaced if b.facts.is_float(x) or b.dtype(x) is None]
+        if floats and self._keeps_bits:  # One flipped step can grow to several percent of a result.
+            return Decline(
+                "dynamic quantization would magnify the rounding, so this needs fast math"
+            )
+        need = max(map(b.sensitivity.need, floats), default=Need.NONE)
+        if need is Need.OUTPUT:
+            return Decline("an output amplifies the rounding of this value")
+        if need is Need.BITS:
+            return Decline("the last bits of this value decide an integer, a branch or a phase")
+        if need is Need.ZEROS and rule.phase is not Phase.FUSE:  # A composite has the same zeros.
+            return Decline("a divisor, a root or the like needs this value's exact zeros")
+        return None
+
+    def _reads_ahead(self, rule: Rule, pairs: Mapping[ir.Value, ir.Value]) -> bool:
+        """Says whether a user's replacement needs a later node. A cycle is an error."""
+        b, seen = self._b, set[ir.Node]()
+        pending = [new for old, new in pairs.items() if new is not old]
+        while pending:
+            value = pending.pop()
+            if pairs.get(value, value) is not value:
+                raise GraphoptError(
+                    f"rule {quote(rule.name)} makes a cycle at {describe(b.node)}: "
+                    f"the replacement is computed from {quote(value.name)}, which it replaces"
+                )
+            node = value.producer()
+            if node is not None and node not in seen and (node.graph is None or b.is_ahead(node)):
+                seen.add(node)
+                pending += reads(node)
+        return not seen <= set(b.new_nodes)
 
     def _is_progress(self, pairs: Mapping[ir.Value, ir.Value]) -> bool:
         """Replacing an output's Identity by another Identity is no progress."""

@@ -27,6 +27,8 @@ class Options:
     """The user's passes run once the clutter is gone, and before any fusion."""
     skip: frozenset[str] = frozenset()
     """These are rules that never fire."""
+    exact_outputs: frozenset[str] = frozenset()
+    """No rewrite may round differently on the way to these outputs."""
     largest_fold: int | None = None
     """A constant of more bytes is folded only if it is no larger than what it replaces."""
     annotate: bool = True

@@ -28,7 +28,9 @@ class Context:
         if self._builder is None:
             model, options, names = self._model, self.options, Names(self._model)
             make_names_unique(model, names)
-            policy = Policy(self.target, options.fast_math, options.largest_fold)
+            policy = Policy(
+                self.target, options.fast_math, options.largest_fold, options.exact_outputs
+            )
             self._builder = Builder(model, new_analysis(model), names, policy)
         return self._builder
 

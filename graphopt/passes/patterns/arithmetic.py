@@ -15,6 +15,7 @@ from graphopt.ir.io.weights import Array
 from graphopt.ir.nodes import attr, made_by, op_of, operand, use_count
 
 _DEEPEST = 8
+_LOST_ULPS = 256
 _SLACK = {ir.DataType.FLOAT16: 1e-3, ir.DataType.BFLOAT16: 8e-3, ir.DataType.DOUBLE: 1e-14}
 
 
@@ -152,3 +153,23 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
         for j, y in b.items():
             result[i + j] += x * y
     return dict(result)
+
+
+ABSORBED = "the merged constant would lose a part, such as an epsilon"
+
+
+def holds_parts(first: Array, second: Array, dtype: ir.DataType, *, is_rough: bool) -> bool:
+    """Says whether `first + second`, rounded to `dtype`, still holds each of the two.
+
+    In `count - 1 + 1e-8` the count cancels the first part, and only the second is left. A rough
+    value cancels nothing exactly, so there it is enough that the second part is not lost as a
+    whole.
+    """
+    with np.errstate(all="ignore"):
+        merged = first + second
+        error = abs(np.asarray(merged).astype(dtype.numpy()).astype(np.float64) - merged)
+    if is_rough:
+        return not np.any(second) or bool(error.max(initial=0) <= abs(second).max() / 8)
+    smaller = np.minimum(abs(first), abs(second))
+    allowed = min(_LOST_ULPS * float(dtype.eps), 1 / 32)
+    return bool(((smaller == 0) | (error <= smaller * allowed)).all())

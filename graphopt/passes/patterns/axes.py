@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir.analysis import forms
+from graphopt.ir.analysis.sensitivity import Need
 from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, attrs, op_of, operand, present
 from graphopt.ir.op_families import ELEMENTWISE, REDUCTIONS
@@ -16,6 +17,7 @@ from graphopt.passes.engine.builder import Builder
 Perm = tuple[int, ...]
 _ALONG_AXIS = {"ArgMax": 0, "ArgMin": 0, "Concat": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
 """Each of these has the axis that it takes by default."""
+_SUMS = (REDUCTIONS - {"ReduceMax", "ReduceMin"}) | {"LogSoftmax", "Softmax"}
 
 
 def inverse(perm: Perm) -> Perm:
@@ -26,6 +28,8 @@ def can_move(b: Builder, node: ir.Node) -> bool:
     op = op_of(node)
     if node in b.facts.invalid or not b.facts.is_standard(node) or node.domain:
         return False
+    if op in _SUMS and b.sensitivity.need(node.outputs[0]) >= Need.BITS:
+        return False  # Along another axis, a runtime adds the terms in another order.
     if op in REDUCTIONS:
         return bool(forms.reduced_axes(b.facts, node))
     if op == "Slice":

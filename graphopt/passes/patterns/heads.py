@@ -13,8 +13,13 @@ from graphopt.ir.analysis.facts import RESHAPES
 from graphopt.ir.nodes import attr, made_by, operand
 from graphopt.ir.symbolic.dims import Shape
 from graphopt.passes.engine.builder import Builder
+from graphopt.passes.patterns.arithmetic import constant_last
 
 _UNCHANGED = (0, 1, 2, 3)
+_AFTER_PROJECTION = (
+    *(*RESHAPES, "Add", "Div", "Expand", "Gather", "Identity", "Mul", "RotaryEmbedding"),
+    *("Slice", "Split", "Transpose"),
+)
 
 
 class Heads(NamedTuple):
@@ -107,3 +112,16 @@ def feeds_only(value: ir.Value, node: ir.Node, depth: int = 16) -> bool:
     result = readers[0].outputs
     alone = len(result) == 1 and not result[0].is_graph_output()
     return alone and depth > 0 and feeds_only(result[0], node, depth - 1)
+
+
+def projected_from(b: Builder, value: ir.Value, depth: int = 24) -> ir.Value | None:
+    """Returns x, if `value` is x times constant weights, rearranged, shifted, scaled or rotated."""
+    node = made_by(value, "Gemm", "MatMul")
+    if node is not None:
+        return node.inputs[0] if b.facts.tensor(node.inputs[1]) is not None else None
+    node = made_by(value, *_AFTER_PROJECTION) if depth else None
+    if node is None:
+        return None
+    is_binary = node.op_type in ("Add", "Mul")
+    shifted = constant_last(b.facts, node) if is_binary else (operand(node, 0),)
+    return projected_from(b, shifted[0], depth - 1) if shifted else None

@@ -9,7 +9,14 @@ from graphopt.ir.nodes import made_by, op_of, operand
 from graphopt.ir.op_families import BINARY, COMPARISONS
 from graphopt.passes.engine.builder import FREE_BYTES, Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
-from graphopt.passes.patterns.arithmetic import both_orders, constant_last, keeps_shape, sole
+from graphopt.passes.patterns.arithmetic import (
+    ABSORBED,
+    both_orders,
+    constant_last,
+    holds_parts,
+    keeps_shape,
+    sole,
+)
 
 _NEUTRAL = {"Add": 0, "And": 1, "Div": 1, "Mul": 1, "Or": 0, "Pow": 1, "Sub": 0, "Xor": 0}
 _BROADCASTS = Decline("the constant may enlarge the result")
@@ -112,6 +119,8 @@ def constant_chain(b: Builder, *_: ir.Value) -> Outcome:
         return Decline("the constants cancel")
     if not fits.all():
         return Decline("the merged constant is out of the type's range")
+    if additive and not holds_parts(left, right, dtype, is_rough=b.sensitivity.is_rough(x)):
+        return Decline(ABSORBED)
     return b.op("Add" if additive else "Mul", x, b.constant(merged, dtype))
 
 

@@ -5,10 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.composites.attention import ATTENTION, CACHE, GROUPS, MASK, WIDEST_HEAD
+from graphopt.composites.attention import (
+    ATTENTION,
+    CACHE,
+    GROUPS,
+    MASK,
+    SELECT,
+    VISIBLE,
+    WIDEST_HEAD,
+)
 from graphopt.composites.common.composite import Call
 from graphopt.composites.common.heads import split_heads
 from graphopt.ir.analysis import forms
@@ -19,9 +28,29 @@ from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
 from graphopt.passes.patterns import masks
 from graphopt.passes.patterns.arithmetic import as_product, both_orders, sole
-from graphopt.passes.patterns.heads import Heads, feeds_only
+from graphopt.passes.patterns.heads import Heads, feeds_only, projected_from
 
-_MOST_MASKS = 3
+_MOST_MASKS = 4
+
+
+class _Select(NamedTuple):
+    """This is a Where that puts `fill` in the place of some scores."""
+
+    condition: ir.Value
+    keeps_true: bool
+    fill: float
+    mask: ir.Value | None
+    """This has the fill in those places, and the earlier masks in the others."""
+
+    def applied(self, b: Builder, kept: ir.Value, fill: ir.Value) -> ir.Value:
+        return b.Where(self.condition, *((kept, fill) if self.keeps_true else (fill, kept)))
+
+
+class _Scores(NamedTuple):
+    product: ir.Node
+    scale: float
+    masks: list[ir.Value]
+    selects: list[_Select]
 
 
 @dataclass
@@ -32,6 +61,8 @@ class _Match:
     keys: ir.Value
     value: ir.Value
     masks: list[ir.Value]
+    selects: list[_Select]
+    """The scores that these hide count as 0, whatever they were, before the masks are added."""
     scale: float
     zeroes_nan: bool
     """This says whether a row that is masked throughout gives zeros and not NaN."""
@@ -56,6 +87,8 @@ def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
         return refusal
     if found.masks and not _takes(b, MASK):
         return Decline("the target's operator is no faster with a mask")
+    if found.selects and not _takes(b, SELECT) and (refusal := _do_without_selects(b, found)):
+        return refusal
     if b.rank(value) == 3:
         return _single_head(b, found)
     parts = [Heads.of(b, found.query), Heads.of(b, found.keys, (0, 1, 3, 2)), Heads.of(b, value)]
@@ -71,30 +104,51 @@ def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
     found = _scores(b, operand(softmax, 0), _MOST_MASKS)
     if found is None:
         return None
-    matmul, scale, added = found
+    matmul, scale, added, selects = found
     (query, left), (keys, right) = (_unscaled(b, operand(matmul, index)) for index in (0, 1))
-    return _Match(query, keys, value, added, scale * left * right, guarded is not None)
+    return _Match(query, keys, value, added, selects, scale * left * right, guarded is not None)
 
 
-def _scores(
-    b: Builder, value: ir.Value, depth: int
-) -> tuple[ir.Node, float, list[ir.Value]] | None:
-    """Returns the product under `value`, its scale, and the masks that are then added to it."""
+def _scores(b: Builder, value: ir.Value, depth: int) -> _Scores | None:
+    """Returns the product under `value`, its scale, and what is then done to mask it."""
     if use_count(value) != 1:
         return None
     product, scale = _unscaled(b, value)
     if matmul := sole(product, "MatMul"):
-        return matmul, scale, []
+        return _Scores(matmul, scale, [], [])
     node = made_by(value, "Add", "Where") if depth else None
     for inner, other in both_orders(*(operand(node, index) for index in (-2, -1))) if node else ():
         assert node is not None
-        if node.op_type == "Where" and not masks.blocks(b.scalar(other)):
+        fill = b.scalar(other)
+        found = None if node.op_type == "Where" and fill is None else _scores(b, inner, depth - 1)
+        if found is None:
             continue
-        if found := _scores(b, inner, depth - 1):
-            if node.op_type == "Where":  # Such a fill swallows a score that is added to it.
-                zero = b.constant(0, b.dtype(other))
-                other = b.Where(*(zero if part is inner else part for part in node.inputs))
-            return found[0], found[1], [*found[2], other]
+        if fill is None or node.op_type == "Add":
+            return found._replace(masks=[*found.masks, other])
+        select = _Select(operand(node, 0), inner is node.inputs[1], fill, None)
+        if fill == 0 and not found.masks and not b.rank(other):
+            return found._replace(selects=[*found.selects, select])
+        earlier = reduce(b.Add, found.masks or [b.constant(0, b.dtype(other))])
+        mask = select.applied(b, earlier, other)
+        return found._replace(masks=[mask], selects=[*found.selects, select._replace(mask=mask)])
+    return None
+
+
+def _do_without_selects(b: Builder, found: _Match) -> Decline | None:
+    """An operator that only adds its mask lets a NaN through, which a Where would have hidden.
+
+    That changes nothing if keys and values are projections of one tensor: a NaN there is in the
+    values too, and spreads from them in both forms.
+    """
+    source = projected_from(b, found.keys)
+    is_harmless = b.policy.fast_math or (source and source is projected_from(b, found.value))
+    for select in found.selects:
+        if is_harmless and masks.blocks(select.fill):
+            continue
+        if (b.shape(select.condition) or ())[-2:-1] not in ((), (1,)):
+            return Decline("a Where hides scores that the operator would only add a mask to")
+        found.keys = select.applied(b, found.keys, b.constant(0, b.dtype(found.keys)))
+    found.selects = []
     return None
 
 
@@ -132,7 +186,9 @@ def _unfit(b: Builder, found: _Match) -> Decline | None:
         return Decline(f"the heads are dynamic, or wider than {WIDEST_HEAD}")
     if not b.computes_fused(found.query):
         return Decline("the fused operator does not take this type")
-    for mask in map(b.shape, found.masks):
+    if not 1e-30 < found.scale < 1e30:
+        return Decline("the scale is out of float32's range")
+    for mask in map(b.shape, (*found.masks, *(x.condition for x in found.selects))):
         # The product with V holds the mask's last size to the number of keys, or to 1.
         if (
             mask is None
@@ -144,11 +200,13 @@ def _unfit(b: Builder, found: _Match) -> Decline | None:
 
 
 def _single_head(b: Builder, found: _Match) -> Outcome:
-    found.masks = [
-        spelling.with_axes(b, "Unsqueeze", m, [1]) if b.rank(m) == 3 else m for m in found.masks
-    ]
-    inputs = [found.query, b.Transpose(found.keys, perm=[0, 2, 1]), found.value]
+    def with_head(x: ir.Value) -> ir.Value:
+        return spelling.with_axes(b, "Unsqueeze", x, [1]) if b.rank(x) == 3 else x
+
     _take_causality(b, found)
+    found.masks = list(map(with_head, found.masks))
+    found.selects = [x._replace(condition=with_head(x.condition)) for x in found.selects]
+    inputs = [found.query, b.Transpose(found.keys, perm=[0, 2, 1]), found.value]
     return _attention(b, found, inputs, q_num_heads=1, kv_num_heads=1)[0]
 
 
@@ -195,7 +253,9 @@ def _take_causality(b: Builder, found: _Match) -> None:
         if (b.shape(mask) or ())[-2:] == lengths and masks.is_causal(b.facts, mask):
             # Beside another mask, a finite fill may be all that keeps a row from being empty.
             found.causal = len(found.masks) == 1
-    found.masks = [] if found.causal else found.masks
+    if found.causal:
+        found.selects = [x for x in found.selects if x.mask is not found.masks[0]]
+        found.masks = []
 
 
 def _lengths(b: Builder, found: _Match) -> Shape:
@@ -218,4 +278,7 @@ def _attention(
     attributes = {"scale": float(found.scale), "is_causal": 1 if found.causal else None, **heads}
     attributes["nan_rows"] = int(not (found.zeroes_nan or b.policy.fast_math))
     mask = reduce(b.Add, found.masks) if found.masks else None
-    return b.fuse(ATTENTION, Call([*inputs, mask, *pasts], attributes, 3 if pasts else 1))
+    operands = [*inputs, mask, *pasts]
+    if shown := [x.condition if x.keeps_true else b.Not(x.condition) for x in found.selects]:
+        operands += [None] * (VISIBLE - len(operands)) + [reduce(b.And, shown)]
+    return b.fuse(ATTENTION, Call(operands, attributes, 3 if pasts else 1))

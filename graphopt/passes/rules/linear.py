@@ -11,7 +11,14 @@ from graphopt.ir.io.weights import Array, derive, dims_of
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
-from graphopt.passes.patterns.arithmetic import along_axis, constant_last, keeps_shape, sole
+from graphopt.passes.patterns.arithmetic import (
+    ABSORBED,
+    along_axis,
+    constant_last,
+    holds_parts,
+    keeps_shape,
+    sole,
+)
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BEFORE_BATCH_NORMS = ("Add", "AveragePool", "Concat", "Conv", "MaxPool", "Relu")
@@ -229,8 +236,13 @@ def _shifted(
     values = np.zeros(()) if bias is None else np.asarray(b.array(bias), np.float64)
     with np.errstate(all="ignore"):
         values = values * (1 if affine.scale is None else affine.scale)
-        values = values + (0 if affine.shift is None else affine.shift)
-    return b.constant(values, dtype) if _fits(values, dtype) else _OVERFLOWS
+        shift = np.zeros(()) if affine.shift is None else affine.shift
+        merged = values + shift
+    if dtype is None or not _fits(merged, dtype):
+        return _OVERFLOWS
+    if not holds_parts(values, shift, dtype, is_rough=b.sensitivity.is_rough(b.output)):
+        return Decline(ABSORBED)
+    return b.constant(merged, dtype)
 
 
 def _fits(values: Array, dtype: ir.DataType | None) -> bool:

@@ -157,7 +157,9 @@ def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
         return Decline("the shape is not restored, or the parameters are not constant floats")
     scale, bias = (b.constant(np.repeat(array, channels // groups), b.dtype(x)) for array in arrays)
     epsilon = attr(norm, "epsilon", 1e-5)
-    return b.fused(GROUP_NORM, x, scale, bias, num_groups=groups, epsilon=epsilon)
+    # ONNX defines the variance as E[x²] - E[x]², which in float32 loses it beside a large mean.
+    attributes = {"num_groups": groups, "epsilon": epsilon, "stash_type": int(ir.DataType.DOUBLE)}
+    return b.fused(GROUP_NORM, x, scale, bias, **attributes)
 
 
 @rule("Add", "Div", "Mul", "Sub", exactness=_ROUNDING)

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from graphopt.composites.common.composite import Call, Composite
 from graphopt.composites.recurrent import GRU, LSTM, RNN
 from graphopt.ir.building import spelling
-from graphopt.ir.nodes import TENSORFLOW_PRODUCER, attr, made_by, op_of, operand, present, use_count
+from graphopt.ir.io.extras import extras_of
+from graphopt.ir.nodes import attr, made_by, op_of, operand, present, use_count
 from graphopt.ir.symbolic.dims import at_most
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
@@ -57,7 +58,7 @@ def fuse_recurrence(b: Builder, *inputs: ir.Value | None) -> Outcome:
     if any(b.shape(start) != (batch, size) for start in starts):
         return Decline("a state may not have one row for each sequence")
     # ONNX Runtime's operators abort on an empty input. Without them, TensorFlow's RNNs would crawl.
-    if b.model.producer_name != TENSORFLOW_PRODUCER and not at_most(1, length * batch):
+    if not extras_of(b.model).from_tensorflow and not at_most(1, length * batch):
         return Decline("the length or the batch may be 0")
     if any(
         _origin(piece) is not _origin(updates[cell.states[0]])

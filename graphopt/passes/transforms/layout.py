@@ -40,6 +40,7 @@ def move_channels_first(context: Context) -> bool:
     for graph in all_graphs(b.model.graph) if name not in context.options.skip else ():
         for rank in (3, 4, 5):
             perm = (0, rank - 1, *range(1, rank - 1))
+            b.sensitivity.forget()
             moved = _Choice(b, graph, perm).channels_first()
             site = name, moved[0].outputs[0].name or "" if moved else ""
             if moved and context.driver().may_fire(site):

@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from graphopt.ir.analysis.facts import MOST_TRACKED, TRACKED_TYPES, Data, Facts, all_ints
 from graphopt.ir.analysis.registry import Result, broadcast_shapes, data_array, infers, unify
+from graphopt.ir.analysis.wrapping import in_range
 from graphopt.ir.dtypes import BY_NUMBER
 from graphopt.ir.nodes import attr
 from graphopt.ir.op_families import BINARY, COMPARISONS, PREDICATES, UNARY
 from graphopt.ir.symbolic import dims
 from graphopt.ir.symbolic.dims import Shape, ShapeConflict, at_most, differ
-from graphopt.ir.symbolic.polynomial import Dim, divide_exactly, is_nonnegative, low
+from graphopt.ir.symbolic.polynomial import Dim, divide_exactly, is_nonnegative
 
 _BOOL = ir.DataType.BOOL
 
@@ -72,7 +73,7 @@ def elementwise(facts: Facts, node: ir.Node) -> Result:
     if op in _ON_SIZES and all(fact.data is not None for fact in inputs):
         compute = _ON_SIZES[op]
         data = _map(facts, node, shape, lambda *xs: None if None in xs else compute(*xs))
-        return Result(dtype, shape, _in_range(data, dtype))
+        return Result(dtype, shape, in_range(facts, data, dtype))
     return Result(dtype, shape)
 
 
@@ -99,7 +100,6 @@ def where(facts: Facts, node: ir.Node) -> Result:
 
 @infers("Cast", "CastLike")
 def cast(facts: Facts, node: ir.Node) -> Result:
-    """A symbolic size is taken to fit int32 when the model casts it there."""
     x = facts[node.inputs[0]]
     if node.op_type == "CastLike":
         dtype = facts.dtype(node.inputs[1])
@@ -119,7 +119,7 @@ def cast(facts: Facts, node: ir.Node) -> Result:
     if dtype == _BOOL:
         truths = (None if e is None else 0 if e == 0 else differ(e, 0) or None for e in x.data)
         return Result(dtype, x.shape, tuple(t if t is None else int(t) for t in truths))
-    return Result(dtype, x.shape, _in_range(x.data, dtype))
+    return Result(dtype, x.shape, in_range(facts, x.data, dtype))
 
 
 def _map(
@@ -138,17 +138,3 @@ def _map(
         else:
             columns.append(tuple(np.broadcast_to(data_array(fact), static).flat))  # type: ignore[arg-type]
     return tuple(map(compute, *columns))
-
-
-def _in_range(data: Data | None, dtype: ir.DataType | None) -> Data | None:
-    """Forgets the elements that would wrap around in `dtype`."""
-    if data is None or dtype is None or dtype == _BOOL:
-        return data
-    limit = 1 << (dtype.bitwidth - 1)
-
-    def fits(element: Dim) -> bool:
-        if isinstance(element, int):
-            return -limit <= element < limit
-        return all(abs(factor) < limit >> 1 for _, factor in element.terms) and low(element) < limit
-
-    return tuple(e if e is not None and fits(e) else None for e in data)

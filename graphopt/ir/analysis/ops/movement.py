@@ -74,6 +74,7 @@ def shape_of(facts: Facts, node: ir.Node) -> Result:
     shape = facts.shape(node.inputs[0])
     if shape is None:
         return Result(_INT64, (None,))
+    facts.note_measured(shape)
     data = tuple(shape[axis] for axis in forms.shape_range(node, len(shape)))
     return Result(_INT64, (len(data),), data)
 
@@ -81,6 +82,7 @@ def shape_of(facts: Facts, node: ir.Node) -> Result:
 @infers("Size")
 def size_of(facts: Facts, node: ir.Node) -> Result:
     shape = facts.shape(node.inputs[0])
+    facts.note_measured(shape or ())
     return Result(_INT64, (), None if shape is None else (product(shape),))
 
 

@@ -10,6 +10,7 @@ from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.analysis.forms import normalize_axis
 from graphopt.ir.analysis.registry import Result, broadcast_shapes, infers, unify
+from graphopt.ir.analysis.wrapping import in_range
 from graphopt.ir.nodes import attr
 from graphopt.ir.op_families import REDUCTIONS
 from graphopt.ir.symbolic.dims import Shape, ShapeConflict, ceildiv, floordiv, maximum, minimum
@@ -67,7 +68,7 @@ def reduction(facts: Facts, node: ir.Node) -> Result:
     if sizes and node.op_type in _ON_SIZES and len(axes) == len(x.shape):
         result = _ON_SIZES[node.op_type](sizes)
         if not isinstance(result, int):  # Numbers are left to folding, which wraps them around.
-            return Result(x.dtype, shape, (result,))
+            return Result(x.dtype, shape, in_range(facts, (result,), x.dtype))
     return Result(x.dtype, shape)
 
 

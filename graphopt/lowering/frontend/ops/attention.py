@@ -26,6 +26,7 @@ def attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     lengths: Tensor | None = None,
+    visible: Tensor | None = None,
 ) -> list[Tensor]:
     if cx.needs_output(3):
         raise NoLowering("its scores are an output")
@@ -50,7 +51,11 @@ def attention(
     # Each operand's tile lies its own way, so each has variables of its own.
     over = Var("n", keys), Var("n_value", keys), Var("c_query", depth), Var("c_key", depth)
     b, m, h, d, n, n_value, c_query, c_key = (var.index for var in (*axes, *over))
-    logit = s.mul(Score(FLOAT, (m, n)), cx.attr("scale") or 1 / math.sqrt(max(depth, 1)))
+    logit = s.mul(Score(FLOAT, (m, n)), cx.attr("scale", 1 / math.sqrt(max(depth, 1))))
+    if visible is not None:
+        logit = s.select(
+            cx.broadcast(visible, (batches, heads, queries, keys))((b, h, m, n)), logit, 0
+        )
     if (cap := cx.attr("softcap", 0)) > 0:
         logit = s.mul(s.tanh(s.div(logit, cap)), cap)
     if mask is not None:

@@ -27,7 +27,9 @@ class _Statistics(NamedTuple):
 
 
 def _precision(cx: Context, x: Tensor) -> ir.DataType:
-    return DOUBLE if DOUBLE in (x.dtype, cx.attr("stash_type")) else FLOAT
+    """A group norm asks for float64 only to survive ONNX's formula, which is not used here."""
+    stash = None if cx.node.op_type == "GroupNormalization" else cx.attr("stash_type")
+    return DOUBLE if DOUBLE in (x.dtype, stash) else FLOAT
 
 
 def _statistics(cx: Context, x: Tensor, axes: Sequence[int], *, center: bool = True) -> _Statistics:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 from onnx_ir import Value
 
+from graphopt.ir.analysis.facts import all_ints
+from graphopt.ir.nodes import made_by
 from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
@@ -14,6 +17,8 @@ from graphopt.parsers.tensorflow.tensors import (
     INT64,
     TypeCode,
 )
+
+_MOST_FACTORS = 64
 
 
 def _reduced(b: GraphBuilder, op: str, x: Value, axes: Value, keep_dims: bool) -> Value:
@@ -25,7 +30,43 @@ def _reduced(b: GraphBuilder, op: str, x: Value, axes: Value, keep_dims: bool) -
 
 @converts("Max", "Mean", "Min", "Prod", "Sum")
 def reduction(b: GraphBuilder, x: Value, axes: Value, *, op: str, keep_dims: bool = False) -> Value:
+    if op in ("Prod", "Sum") and b.is_integer(x) and b[x].data is None:
+        wrapping = _wrapping_sum if op == "Sum" else _wrapping_product
+        if result := wrapping(b, x, axes, keep_dims):
+            return result
     return _reduced(b, f"Reduce{op}", x, axes, keep_dims)
+
+
+def _wrapping_sum(b: GraphBuilder, x: Value, axes: Value, keep_dims: bool) -> Value | None:
+    """TensorFlow's integers wrap around. ONNX Runtime adds them as float64, and then saturates."""
+
+    def total(part: Value) -> Value:
+        return _reduced(b, "ReduceSum", part, axes, keep_dims)
+
+    dtype, cast = b.type_of(x), made_by(x, "Cast")
+    source = (cast and b.dtype(cast.inputs[0])) or dtype
+    if source == Type.BOOL and dtype.bitwidth >= 32:
+        return None
+    wide = b.cast(x)
+    if dtype.bitwidth < 64:
+        return b.cast(total(wide), dtype)
+    low = b.Mod(wide, 1 << 32)
+    high = b.Div(b.Sub(wide, low), 1 << 32)
+    return b.cast(b.Add(b.Mul(total(high), 1 << 32), total(low)), dtype)
+
+
+def _wrapping_product(b: GraphBuilder, x: Value, axes: Value, keep_dims: bool) -> Value | None:
+    """No wider type holds a product, so the factors of a short axis are multiplied one by one."""
+    shape, chosen = b.shape(x), b.ints(axes)
+    if not shape or not chosen or not all(-len(shape) <= axis < len(shape) for axis in chosen):
+        return None
+    chosen = tuple(sorted({axis % len(shape) for axis in chosen}))
+    sizes = all_ints(tuple(shape[axis] for axis in chosen))
+    if sizes is None or min(sizes) < 1 or sum(sizes) > _MOST_FACTORS:
+        return None
+    for axis, size in zip(chosen, sizes):
+        x = reduce(b.Mul, (b.Gather(x, [place], axis=axis) for place in range(size)))
+    return x if keep_dims else b.Squeeze(x, chosen)
 
 
 @converts("All", "Any")

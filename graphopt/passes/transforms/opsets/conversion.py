@@ -67,7 +67,8 @@ def convert_opset(model: ir.Model, context: Context) -> None:
 
 
 def require_convertible(opset: int) -> None:
-    if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset <= newest:
         raise GraphoptError(f"the opset must be from {OLDEST_OPSET} to {newest}, not {opset}")
 
 
