@@ -24,6 +24,17 @@ def test_onnx_ir_keeps_uses_and_metadata_where_they_are_read():
     assert isinstance(ir.tensor(np.ones(1)), internals.TensorBase)
 
 
+def test_a_wide_node_is_rewired_as_onnx_ir_would():
+    old, new, other = (ir.Value(name=name) for name in "abc")
+    node = ir.node("Sum", [old, *[other] * internals.WIDE, old])
+    internals.redirect_wide_readers(old, new)
+    internals.freeze_inputs(node)
+    assert node.inputs == (new, *[other] * internals.WIDE, new)
+    assert not old.uses() and list(new.uses()) == [(node, 0), (node, internals.WIDE + 1)]
+    internals.clear_inputs(node)
+    assert not (node.inputs or new.uses() or other.uses())
+
+
 def test_onnx_ir_loads_without_sympy_and_gets_it_when_it_needs_it():
     script = """
 import sys
@@ -53,7 +64,7 @@ def test_each_method_that_the_interpreter_overrides_is_there_with_its_arguments_
 
 def test_one_module_for_each_library_uses_its_internals():
     private = {
-        "onnx_ir_internals.py": r"\bir\._|\._(uses|metadata|metadata_props|value2member_map_)\b",
+        "onnx_ir_internals.py": r"\bir\._|\._(uses|add_usage|remove_usage|metadata|metadata_props|value2member_map_)\b",
         "triton_internals.py": r"triton\.runtime.*interpreter",
         "startup.py": r"sys\.modules\[",
     }

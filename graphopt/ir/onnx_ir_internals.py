@@ -15,3 +15,30 @@ uses_of: Callable[[ir.Value], Sized] = attrgetter("_uses")
 # `Value.meta` and `Value.metadata_props` would give each value that is asked an empty store.
 meta_of: Callable[[ir.Value], Mapping[str, Any] | None] = attrgetter("_metadata")
 metadata_props_of: Callable[[ir.Value], Mapping[str, str] | None] = attrgetter("_metadata_props")
+
+WIDE = 32
+"""`onnx_ir` rebuilds all of a node's inputs to change one, which is quadratic beyond a few."""
+
+
+def clear_inputs(node: ir.Node) -> None:
+    if len(node.inputs) < WIDE or node.device_configurations:
+        node.resize_inputs(0)
+        return
+    for index, value in enumerate(node.inputs):
+        if value is not None:
+            value._remove_usage(node, index)
+    node._inputs = ()
+
+
+def redirect_wide_readers(old: ir.Value, new: ir.Value) -> None:
+    """The inputs of each such reader become a list, until `freeze_inputs` is called on it."""
+    for node, index in old.uses():
+        if len(node.inputs) >= WIDE and not node.device_configurations:
+            inputs: Any = node.inputs if isinstance(node.inputs, list) else list(node.inputs)
+            node._inputs, inputs[index] = inputs, new
+            old._remove_usage(node, index)
+            new._add_usage(node, index)
+
+
+def freeze_inputs(node: ir.Node) -> None:
+    node._inputs = tuple(node.inputs)

@@ -8,17 +8,11 @@ architectures, the kernels are compiled and run in the emulator, for each of the
 
 import contextlib
 import functools
-import logging
-import multiprocessing
 import random
-import re
 import sys
-import traceback
-import warnings
 from collections import Counter
 
 import numpy as np
-import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NotImplemented_
 
@@ -33,29 +27,16 @@ from tests.emulator import emulated
 from tests.fuzz.mutants import Mutant, rule_cases
 from tests.fuzz.random_graphs import Generator, valid_feeds
 from tests.fuzz.random_networks import check_network
+from tests.fuzz.running import main, not_ours
 from tests.support import assert_same, run, runner
 
 TOLERANCE, HALF_STEP = 2e-4, float(np.finfo(np.float16).eps)
-RIGHTLY_REFUSED = "GroupNormalization node .* needs|must be 0 or 1|addends differ|Concat node .* 0 .*must be equal"
-"""ONNX Runtime runs these all the same."""
 REFUSING_EMPTY_TENSORS = (
     "fuse_attention",
     "fuse_causal_conv",
     "fuse_causal_conv_state",
     "fuse_group_norm",
 )
-SECONDS_FOR_A_SEED = 120
-IN_THE_ORIGINAL = multiprocessing.RawValue("b")
-
-
-@contextlib.contextmanager
-def not_ours():
-    """ONNX Runtime crashes on some of the originals."""
-    IN_THE_ORIGINAL.value = True
-    try:
-        yield
-    finally:
-        IN_THE_ORIGINAL.value = False
 
 
 @not_ours()
@@ -145,7 +126,7 @@ def check_kernels(seed, counts):
     model, _, reference = graph_of(seed)
     if runs(model, reference):
         program, names = (
-            graphopt.compile(model, backend="triton"),
+            graphopt.compile(model, backend="triton", check=False),
             [x.name for x in model.graph.output],
         )
         assert_agrees(
@@ -170,63 +151,9 @@ def runs(model, reference=False):
     return False
 
 
-def attempt(check, seed, counts):
-    try:
-        check(seed, counts)
-    except graphopt.GraphoptError as error:
-        if not re.search(RIGHTLY_REFUSED, str(error)):
-            raise
-        counts["invalid graphs that are refused"] += 1
-
-
-def work(check, seeds, pipe):
-    for seed in seeds:
-        counts, fault = Counter(graphs=1), ""
-        try:
-            attempt(check, seed, counts)
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1][:2]
-            fault = f"{type(error).__name__} {place} {' '.join(str(error).split())[:200]}"
-        pipe.send((counts, fault))
-
-
-def main(check, first, count):
-    """A crash or a hang, which is usually ONNX Runtime's, costs one seed."""
-    total, seed = Counter(), first
-    while seed < first + count:
-        ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(
-            target=work, args=(check, range(seed, first + count), theirs)
-        )
-        child.start()
-        theirs.close()
-        with contextlib.suppress(EOFError):
-            while ours.poll(SECONDS_FOR_A_SEED):
-                counts, fault = ours.recv()
-                total += counts + Counter(faults=bool(fault))
-                if fault:
-                    print(seed, fault, flush=True)
-                seed += 1
-        child.kill()
-        if seed < first + count:
-            if not IN_THE_ORIGINAL.value:
-                print(seed, "crashed or hung", flush=True)
-            total["originals that crash ONNX Runtime" if IN_THE_ORIGINAL.value else "crashes"] += 1
-            seed += 1
-    print(
-        {name: n for name, n in total.items() if name not in RULES},
-        "never fired:",
-        sorted(RULES.keys() - total.keys()),
-    )
-    return total["faults"] + total["crashes"]
-
-
 if __name__ == "__main__":
-    onnxruntime.set_default_logger_severity(4)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
     rule_cases()
     part, first, count, *archs = sys.argv[1:]
     chosen = globals()[f"check_{part}"]
     chosen = functools.partial(in_the_emulator, chosen, archs) if archs else chosen
-    sys.exit(bool(main(chosen, int(first), int(count))))
+    sys.exit(bool(main(chosen, int(first), int(count), RULES)))

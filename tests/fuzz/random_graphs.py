@@ -18,18 +18,18 @@ TYPES = TYPES * 3 + [
 
 
 class Generator:
-    largest = 4096
+    largest, most_steps, types = 4096, 14, TYPES
+    sizes = (1, 2, 3, 4, 6, "N", "N", "M") * 8 + (0,)
 
     def __init__(self, seed):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.opset = self.rng.choice([7, 9, 10, 11, 11, 13, 13, 15, 18, 18, 21, 24, 27])
         self.nodes, self.weights, self.inputs = [], [], []
         for name in ("x", "v")[: self.rng.randint(1, 2)]:
-            shape = [
-                self.rng.choice([1, 2, 3, 4, 6, "N", "N", "M"] * 8 + [0])
-                for _ in range(self.rng.randint(1, 4))
-            ]
-            self.inputs.append(helper.make_tensor_value_info(name, self.rng.choice(TYPES), shape))
+            shape = [self.rng.choice(self.sizes) for _ in range(self.rng.randint(1, 4))]
+            self.inputs.append(
+                helper.make_tensor_value_info(name, self.rng.choice(self.types), shape)
+            )
         self.feed = make_feed(self.model([]), (3, 4, 5, 6))
         self.values = dict(self.feed)
 
@@ -41,26 +41,28 @@ class Generator:
         )
 
     def generate(self):
-        steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
-        steps = list(filter(None, steps))
-        for _ in range(self.rng.randint(3, 14)):
+        steps = self.steps()
+        for _ in range(self.rng.randint(3, self.most_steps)):
             kept = len(self.nodes)
             name = self.pick()
             try:
                 result = self.rng.choice(steps)(name, self.values[name])
                 (value,) = run(self.model([result]), self.feed)
-                assert (
-                    (value.size or not all(x.size for x in self.feed.values()))
-                    and value.size <= self.largest
-                    and value.ndim <= 5
-                    and np.abs(value).max(initial=0) < 1e4
-                )
+                assert value.size or not all(x.size for x in self.feed.values())
+                assert value.size <= self.largest and value.ndim <= 5 and self.is_tame(value)
                 self.values[result] = value
             except Exception:
                 del self.nodes[kept:]
         read = {name for node in self.nodes for name in node.input}
         ends = [name for name in self.values if name not in read or self.rng.random() < 0.1]
         return self.model(ends or list(self.values)[-1:])
+
+    def steps(self):
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
+        return list(filter(None, steps))
+
+    def is_tame(self, value):
+        return np.abs(value).max(initial=0) < 1e4
 
     def pick(self, like=None):
         names = [n for n, v in self.values.items() if like is None or v.dtype == like.dtype]

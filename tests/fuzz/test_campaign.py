@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz import campaign, parsers
+from tests.fuzz import campaign, parsers, realistic, running
 
 QUICK = {"optimizer": 600, "conversion": 200, "kernels": 150}
 
@@ -14,8 +14,17 @@ def test_random_graphs_keep_their_results(part, first):
     counts = Counter()
     for seed in range(first, first + 25):
         print("seed", seed)
-        campaign.attempt(getattr(campaign, f"check_{part}"), seed, counts)
+        running.attempt(getattr(campaign, f"check_{part}"), seed, counts)
     assert counts["inputs"] > 25
+
+
+@pytest.mark.parametrize("first", range(0, 500, 50))
+def test_graphs_with_real_constants_keep_their_results(first):
+    counts = Counter()
+    for seed in range(first, first + 50):
+        print("seed", seed)
+        running.attempt(realistic.check_optimizer, seed, counts)
+    assert counts["inputs"] > 100
 
 
 @pytest.mark.parametrize("first", range(0, 600, 60))

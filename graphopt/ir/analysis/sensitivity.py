@@ -21,15 +21,15 @@ from graphopt.ir.analysis.facts import RESHAPES, Facts
 from graphopt.ir.dtypes import BY_NUMBER
 from graphopt.ir.io.weights import Tensor, samples
 from graphopt.ir.nodes import attr, made_by, op_of, present, subgraphs, walk
-from graphopt.ir.op_families import COMPARISONS, JUMPS, REDUCTIONS, SATURATING
+from graphopt.ir.op_families import COMPARISONS, JUMPS, SATURATING
 
 _DECIDING_INPUTS = {"OneHot": (0, 1), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
-_POLE_INPUTS = {"Div": 1, "QuantizeLinear": 0} | dict.fromkeys(
+_POLE_INPUTS = {"Div": 1} | dict.fromkeys(
     ("Acos", "Acosh", "Asin", "Atanh", "Log", "Log1p", "Pow", "Reciprocal", "Sqrt"), 0
 )
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
 _READ_NO_ELEMENT = frozenset({"EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"})
-_DEEPEST = 24
+_DEEPEST, _DEEPEST_MAGNITUDE = 24, 5
 _FEWEST_TRAINED = 12
 
 
@@ -37,11 +37,13 @@ class Need(enum.IntEnum):
     """This says why a value must keep its bits. A higher need includes the lower ones."""
 
     NONE = 0
-    ZEROS = 1
-    """It goes into a divisor, a root, a logarithm or a quantizer, where an exact 0 counts."""
-    BITS = 2
+    STEPS = 1
+    """It goes into a quantizer. A flipped step is a small error, and worth a fused operator."""
+    ZEROS = 2
+    """It goes into a divisor, a root or a logarithm, where an exact 0 counts."""
+    BITS = 3
     """An integer, a size, a branch or a phase is decided by it."""
-    OUTPUT = 3
+    OUTPUT = 4
     """It leads to an output that was seen to amplify rounding. Rough values are no exception."""
 
 
@@ -115,6 +117,8 @@ class Sensitivity:
                 self._spread(
                     [x for n, x in enumerate(inputs) if n in _DECIDING_INPUTS[op]], Need.BITS
                 )
+            elif op == "QuantizeLinear":
+                self._spread(inputs[:1], Need.STEPS)
             elif op in _POLE_INPUTS and not self._is_natural_power(node):
                 self._spread(inputs[_POLE_INPUTS[op] :][:1], Need.ZEROS)
 
@@ -137,19 +141,33 @@ class Sensitivity:
             # An integer is exact as long as the operator that made it keeps its operand's bits.
             dtype = self._facts.dtype(value)
             is_float = dtype is None or dtype.is_floating_point()
+            if need is Need.ZEROS and self._is_magnitude(value):
+                continue
             if need is Need.OUTPUT or (is_float and not self.is_rough(value)):
                 needs[value] = need
-                pending += self._sources(value, need)
+                pending += self._sources(value)
 
-    def _sources(self, value: ir.Value, need: Need) -> list[ir.Value | None]:
+    def _is_magnitude(self, value: ir.Value | None, depth: int = 0) -> bool:
+        """Says whether it is a variance, a norm or an exponential. Rounding gives those no sign."""
+        node = value.producer() if value is not None and depth < _DEEPEST_MAGNITUDE else None
+        if node is None:
+            return False
+        if node.op_type in ("Max", "ReduceMean", "ReduceSum"):
+            return any(self._is_magnitude(x, depth + 1) for x in node.inputs[:2])
+        if node.op_type == "Sub":  # This is E[x²] - E[x]².
+            return all(self._is_magnitude(x, depth + 1) for x in node.inputs) and bool(
+                made_by(node.inputs[0], "ReduceMean")
+            )
+        is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+        is_square = is_square or (node.op_type == "Pow" and self._facts.scalar(node.inputs[1]) == 2)
+        return is_square or node.op_type in ("Exp", "ReduceL2", "ReduceSumSquare")
+
+    def _sources(self, value: ir.Value) -> list[ir.Value | None]:
         """A body's values are taken to come from any that enter or leave it."""
         node = value.producer()
         if node is None and value.is_graph_input():
             node = self._owners.get(value.graph)
-        op = op_of(node)
-        if node is None or op in _READ_NO_ELEMENT:
-            return []
-        if need is Need.ZEROS and (op == "Exp" or op in REDUCTIONS - {"ReduceSum", "ReduceMean"}):
+        if node is None or op_of(node) in _READ_NO_ELEMENT:
             return []
         return [*node.inputs, *(x for body in subgraphs(node) for x in body.outputs)]
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.io.weights import SMALL_BYTES, SparseTensor, Tensor, dims_of
 from graphopt.ir.nodes import all_graphs, defined_values, op_of, present, subgraphs, use_count
-from graphopt.ir.onnx_ir_internals import meta_of, metadata_props_of
+from graphopt.ir.onnx_ir_internals import clear_inputs, meta_of, metadata_props_of
 
 
 class Names:
@@ -75,18 +75,22 @@ def take_over(old: ir.Value, new: ir.Value, *, name: bool) -> None:
             new.meta.update(old.meta)
         if old.type is not None:
             new.type, new.shape = old.type, old.shape
+    while old is not new and old.is_graph_output() and old.graph is not None:
+        old.graph.outputs[old.graph.outputs.index(old)] = new
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
 def is_dead(node: ir.Node) -> bool:
     """A node with no outputs at all can only be there for its side effects."""
-    return bool(node.outputs) and not any(map(use_count, node.outputs))
+    # A Split's pieces mostly lose their readers in order, so the last one settles it at once.
+    outputs = node.outputs
+    return bool(outputs) and not use_count(outputs[-1]) and not any(map(use_count, outputs))
 
 
 def detach(node: ir.Node) -> list[ir.Value]:
     """Makes the node, and the nodes inside it, read nothing. Returns what they read."""
     values = present(node)
-    node.resize_inputs(0)
+    clear_inputs(node)
     for graph in subgraphs(node):
         for inner in graph:
             values += detach(inner)

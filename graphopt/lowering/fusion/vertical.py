@@ -25,11 +25,12 @@ from graphopt.lowering.loop_ir.expressions import (
     rewrite,
     walk,
 )
-from graphopt.lowering.loop_ir.indexing import Var, extents, flatten, indices
+from graphopt.lowering.loop_ir.indexing import Var, divisions, extents, flatten, indices
 from graphopt.lowering.loop_ir.tensors import Group, Part, Store, Tensor
 from graphopt.lowering.templates import template_for
 from graphopt.rocm.limits import MOST_READS
 
+_MOST_DIVISIONS = 64
 _MOST_FUSED = 64
 
 
@@ -144,6 +145,10 @@ def _why_illegal(tensor: Tensor, readers: list[_Site]) -> str | None:
     sources = {load.tensor for load in loads_of(tensor.body)}
     if len(sources) > 1 and any(len(site.root.reads | sources) > MOST_READS for site in readers):
         return "the kernel that reads it would have too many arguments"
+    # Each view repeats its reader's index several times, so a chain of them grows exponentially.
+    is_view = any(map(divisions, (x for load in loads_of(tensor.body) for x in load.index)))
+    if is_view and any(sum(map(divisions, x.load.index)) > _MOST_DIVISIONS for x in readers):
+        return "its reader's index is too long already"
     if has_window(tensor.body) and any(site.by_tap or site.by_tile for site in readers):
         return "its window would lie inside another loop"
     if tensor.loop is None:

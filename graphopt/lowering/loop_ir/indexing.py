@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from graphopt.ir.symbolic.dims import Operation, Shape, floordiv, modulo
 from graphopt.ir.symbolic.polynomial import (
@@ -73,15 +74,17 @@ def _recombined(position: Dim) -> Dim:
                 share = weight if atom.function is modulo else divide_exactly(weight, size)
                 nothing = whole - size * floordiv(whole, size) - modulo(whole, size)
                 candidate = position + (share or 0) * nothing
-                if _divisions(candidate) < _divisions(position):
+                if divisions(candidate) < divisions(position):
                     return _recombined(candidate)
     return position
 
 
-def _divisions(dim: Dim) -> int:
+@lru_cache(maxsize=1 << 12)
+def divisions(dim: Dim) -> int:
+    """Returns how many divisions and the like the index has, when it is written out in full."""
     if not isinstance(dim, Expr):
         return 0
-    return sum(1 + sum(map(_divisions, atom.args)) for atom in dim.atoms() if atom.args)
+    return sum(1 + sum(map(divisions, atom.args)) for atom in dim.atoms() if atom.args)
 
 
 def replaced(index: Sequence[Dim], axis: int, value: Dim) -> Index:

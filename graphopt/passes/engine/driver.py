@@ -20,6 +20,7 @@ from graphopt.ir.building.editing import can_become_output, is_output_stub, remo
 from graphopt.ir.building.factory import Refusal
 from graphopt.ir.io.weights import SMALL_BYTES, stored_bytes
 from graphopt.ir.nodes import describe, is_add_n, op_of, reads, subgraphs, use_count
+from graphopt.ir.onnx_ir_internals import freeze_inputs, redirect_wide_readers
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import takes
 from graphopt.passes.engine.builder import Builder
@@ -32,6 +33,12 @@ MOST_SWEEPS = 32
 _MOST_REWRITES_PER_NODE = 200
 _ROUND_AS_WRITTEN = frozenset({"addn_to_reduce_sum", "cancel_transposes", "fold_constants"})
 """These may fire anywhere. AddN has no order of its own, and the others keep the runtime's."""
+_NEEDED = {
+    Need.STEPS: "a quantizer would turn this value's last bits into whole steps",
+    Need.ZEROS: "a divisor, a root or a logarithm needs this value's exact zeros",
+    Need.BITS: "the last bits of this value decide an integer, a branch or a phase",
+    Need.OUTPUT: "an output amplifies the rounding of this value",
+}
 _log = logging.getLogger("graphopt")
 
 
@@ -72,6 +79,7 @@ class Driver:
                 continue
             if outer is None and not len(work) % 256:
                 progress.report("optimizing", max(total - len(work), 0), total)
+            freeze_inputs(node)
             b.facts.infer(node)
             for body in subgraphs(node):
                 self._sweep(body, earlier)
@@ -142,13 +150,9 @@ class Driver:
                 "dynamic quantization would magnify the rounding, so this needs fast math"
             )
         need = max(map(b.sensitivity.need, floats), default=Need.NONE)
-        if need is Need.OUTPUT:
-            return Decline("an output amplifies the rounding of this value")
-        if need is Need.BITS:
-            return Decline("the last bits of this value decide an integer, a branch or a phase")
-        if need is Need.ZEROS and rule.phase is not Phase.FUSE:  # A composite has the same zeros.
-            return Decline("a divisor, a root or the like needs this value's exact zeros")
-        return None
+        if need is Need.NONE or (need is Need.STEPS and rule.phase is Phase.FUSE):
+            return None
+        return Decline(_NEEDED[need])
 
     def _reads_ahead(self, rule: Rule, pairs: Mapping[ir.Value, ir.Value]) -> bool:
         """Says whether a user's replacement needs a later node. A cycle is an error."""
@@ -193,6 +197,7 @@ class Driver:
                 inline = self._fits_constant_node(new)
                 new = b.Constant(value=b.facts.tensor(new)) if inline else b.Identity(new)
                 graph.insert_before(node, b.new_nodes[-1])
+            redirect_wide_readers(old, new)  # Each reader's turn is still to come.
             take_over(old, new, name=new in fresh and not new.is_graph_output())
             fresh.discard(new)
         made, b.new_nodes = b.new_nodes, []

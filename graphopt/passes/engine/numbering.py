@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Hashable
+from typing import Any
 
 import onnx_ir as ir
 
@@ -24,6 +25,8 @@ class Numbering:
         self._facts, self._outer = facts, outer
         self._values: dict[Hashable, ir.Value] = {}
         self.visited: set[ir.Node] = set()
+        self.notes: dict[tuple[str, ir.Node], Any] = {}
+        """A rule keeps here what it has worked out about a node, for the next that reads it."""
         for value in graph.inputs:
             self._note_sizes(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -85,7 +86,7 @@ def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
         return None
     if refusal := _unfit(b, found):
         return refusal
-    if found.masks and not _takes(b, MASK):
+    if (found.masks or found.selects) and not _takes(b, MASK):
         return Decline("the target's operator is no faster with a mask")
     if found.selects and not _takes(b, SELECT) and (refusal := _do_without_selects(b, found)):
         return refusal
@@ -137,19 +138,31 @@ def _scores(b: Builder, value: ir.Value, depth: int) -> _Scores | None:
 def _do_without_selects(b: Builder, found: _Match) -> Decline | None:
     """An operator that only adds its mask lets a NaN through, which a Where would have hidden.
 
-    That changes nothing if keys and values are projections of one tensor: a NaN there is in the
-    values too, and spreads from them in both forms.
+    A NaN in the tensor that the values are projected from spreads in both forms. From anywhere
+    else, hidden keys are set to 0, and so are the queries that see no key.
     """
-    source = projected_from(b, found.keys)
-    is_harmless = b.policy.fast_math or (source and source is projected_from(b, found.value))
-    for select in found.selects:
-        if is_harmless and masks.blocks(select.fill):
-            continue
+    source = projected_from(b, found.value)
+
+    def is_harmless(part: ir.Value) -> bool:
+        return b.policy.fast_math or (source is not None and source is projected_from(b, part))
+
+    zero, selects = b.constant(0, b.dtype(found.keys)), found.selects
+    keys_are_harmless, found.selects = is_harmless(found.keys), []
+    for select in (x for x in selects if not (keys_are_harmless and masks.blocks(x.fill))):
         if (b.shape(select.condition) or ())[-2:-1] not in ((), (1,)):
             return Decline("a Where hides scores that the operator would only add a mask to")
-        found.keys = select.applied(b, found.keys, b.constant(0, b.dtype(found.keys)))
-    found.selects = []
+        found.keys = select.applied(b, found.keys, zero)
+    # A row of -inf is NaN whatever its query is, and a causal mask alone leaves no row empty.
+    is_causal = len(selects) == 1 and selects[0].mask and masks.is_causal(b.facts, selects[0].mask)
+    if not (is_harmless(found.query) or is_causal or all(x.fill == -math.inf for x in selects)):
+        seen = _visible(b, selects)
+        seen = spelling.with_axes(b, "ReduceMax", seen, [-1]) if b.rank(seen) else seen
+        found.query = b.Where(seen, found.query, zero)
     return None
+
+
+def _visible(b: Builder, selects: list[_Select]) -> ir.Value:
+    return reduce(b.And, [x.condition if x.keeps_true else b.Not(x.condition) for x in selects])
 
 
 def _without_nan_guard(b: Builder, weights: ir.Value) -> ir.Value | None:
@@ -279,6 +292,6 @@ def _attention(
     attributes["nan_rows"] = int(not (found.zeroes_nan or b.policy.fast_math))
     mask = reduce(b.Add, found.masks) if found.masks else None
     operands = [*inputs, mask, *pasts]
-    if shown := [x.condition if x.keeps_true else b.Not(x.condition) for x in found.selects]:
-        operands += [None] * (VISIBLE - len(operands)) + [reduce(b.And, shown)]
+    if found.selects:
+        operands += [None] * (VISIBLE - len(operands)) + [_visible(b, found.selects)]
     return b.fuse(ATTENTION, Call(operands, attributes, 3 if pasts else 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 import numpy as np
 import onnx_ir as ir
@@ -74,8 +75,7 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
 
 
 def _freed_bytes(b: Builder) -> int:
-    inputs = reads(b.node)
-    dying = {value for value in inputs if use_count(value) == inputs.count(value)}
+    dying = [value for value, count in Counter(reads(b.node)).items() if use_count(value) == count]
     return sum(
         stored_bytes(tensor) for value in dying if (tensor := b.facts.tensor(value)) is not None
     )

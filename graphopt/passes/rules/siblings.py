@@ -13,7 +13,7 @@ from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.building import spelling
 from graphopt.ir.io.weights import Tensor, derive, dims_of
-from graphopt.ir.nodes import attr, only_user, op_of, operand
+from graphopt.ir.nodes import attr, only_user, op_of, operand, use_count
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
 from graphopt.passes.patterns.arithmetic import constant_last
@@ -32,7 +32,7 @@ class _Projection(NamedTuple):
 def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     """x @ A + a, x @ B + b, ... are the pieces of x @ [A B ...] + [a b ...]."""
     rank = b.rank(x)
-    if not rank or _projection(b, b.node, x) is None or len(x.uses()) > _MOST_SIBLINGS:
+    if not rank or _projection(b, b.node, x) is None or use_count(x) > _MOST_SIBLINGS:
         return None
     parts = [part for node in x.consumers() if (part := _projection(b, node, x))]
     if len(parts) < 2:

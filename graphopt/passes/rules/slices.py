@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import onnx_ir as ir
 
@@ -10,14 +10,16 @@ from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
 from graphopt.ir.building import spelling
-from graphopt.ir.nodes import attr, made_by, op_of, operand, present
+from graphopt.ir.nodes import attr, made_by, only_user, op_of, operand, present, use_count
 from graphopt.ir.symbolic.dims import ShapeConflict
+from graphopt.ir.symbolic.polynomial import Dim, terms_of
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Outcome, Phase, rule
 from graphopt.passes.patterns.arithmetic import sole
 
 Cuts = dict[int, tuple[int, int, int]]
 _MOST_SIBLINGS = 256
+_MOST_TERMS = 32
 
 
 @rule("Slice")
@@ -85,12 +87,7 @@ def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
 def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """Slices or Gathers that share out one static axis between them are one Split."""
     own, shape = static_range(b, b.node), b.shape(x)
-    if (
-        own is None
-        or shape is None
-        or b.facts[x].data is not None
-        or len(x.uses()) > _MOST_SIBLINGS
-    ):
+    if own is None or shape is None or b.facts[x].data is not None or use_count(x) > _MOST_SIBLINGS:
         return None
     pieces = {
         found[1:]: node.outputs[0]
@@ -116,14 +113,25 @@ def slice_of_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     if concat is None or spans is None or not rank:
         return None
     axis = normalize_axis(attr(concat, "axis"), rank)
-    shapes = [shape for part in concat.inputs if (shape := b.shape(part)) is not None]
-    if spans.keys() != {axis} or len(shapes) < len(concat.inputs):
+    if spans.keys() != {axis}:
         return None
-    sizes = [shape[axis] for shape in shapes]
-    for part, start, size in zip(concat.inputs, accumulate(sizes, initial=0), sizes):
-        if spans[axis] == (start, size, 1):
-            return part
-    return Decline("the Slice is not one whole operand")
+    notes, key = b.earlier.notes, ("spans", concat)
+    if key not in notes:
+        notes[key] = _operand_spans(b, concat, axis)
+    place = notes[key].get(spans[axis])
+    return Decline("the Slice is not one whole operand") if place is None else concat.inputs[place]
+
+
+def _operand_spans(b: Builder, concat: ir.Node, axis: int) -> dict[tuple[Dim, Dim, int], int]:
+    """Returns the operands' places by their spans, until one starts at too long a sum of sizes."""
+    spans: dict[tuple[Dim, Dim, int], int] = {}
+    start: Dim = 0
+    for place, shape in enumerate(map(b.shape, concat.inputs)):
+        if shape is None or len(terms_of(start)) > _MOST_TERMS:
+            break
+        spans.setdefault((start, shape[axis], 1), place)
+        start += shape[axis]
+    return spans
 
 
 @rule("Split")
@@ -150,11 +158,19 @@ def concat_of_split(b: Builder, *parts: ir.Value) -> Outcome:
 @rule("Concat")
 def flatten_concat(b: Builder, *parts: ir.Value) -> Outcome:
     """A Concat absorbs Concats on its axis, drops empty operands, and joins adjacent constants."""
-    axis, flat = _axis(b, b.node), []
-    for part in parts:
-        inner, shape = sole(part, "Concat"), b.shape(part)
+    axis, rank, reader = _axis(b, b.node), b.rank(b.output), only_user(b.output)
+    if (
+        reader
+        and op_of(reader) == "Concat"
+        and rank
+        and attr(reader, "axis") in (axis, axis - rank)
+    ):
+        return None  # The last of a chain absorbs all the others at once.
+    flat, pending = [], list(reversed(parts))
+    while pending:
+        inner, shape = sole(part := pending.pop(), "Concat"), b.shape(part)
         if inner and _axis(b, inner) == axis:
-            flat += present(inner)
+            pending += reversed(present(inner))
         elif shape is None or shape[axis] != 0:
             flat.append(part)
     joined = []

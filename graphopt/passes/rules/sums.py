@@ -19,7 +19,7 @@ from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Outcome, rul
 from graphopt.passes.patterns.arithmetic import sole
 from graphopt.passes.rules.slices import static_range
 
-_MOST_TERMS = 1024
+_UNEQUAL = Decline("the slices do not share out the whole axis equally")
 
 
 @rule(
@@ -39,16 +39,30 @@ def addn_to_reduce_sum(b: Builder, *addends: ir.Value) -> Outcome:
 @rule("Add", "Sum", exactness=Exactness.ROUNDING)
 def sum_of_slices(b: Builder, *addends: ir.Value) -> Outcome:
     """Addends that are all the equal slices of one tensor are a ReduceSum of that tensor."""
+    widths = [_summed_width(b, term) for term in addends]
+    sources = {found and found[0] for found in widths}
+    if len(sources) != 1 or not (source := sources.pop()):
+        return None
+    # Each sum builds on the notes of those before it, so a long chain is walked only at its end.
+    covered = sum(found[1] for found in widths if found)
+    b.earlier.notes["summed", b.node] = source, covered
+    if covered != (b.shape(source[0]) or ())[source[1]]:
+        return _UNEQUAL
     terms, pending = list[ir.Value](), list(addends)
-    while pending and len(terms) < _MOST_TERMS:
-        term = pending.pop()
-        if inner := sole(term, "Add", "Sum"):
+    while pending:
+        if inner := sole(term := pending.pop(), "Add", "Sum"):
             pending += present(inner)
-        elif _piece(b, term) is None:
-            return None
         else:
             terms.append(term)
-    return None if pending else _as_reduction(b, terms)
+    return _as_reduction(b, terms)
+
+
+def _summed_width(b: Builder, term: ir.Value) -> tuple[tuple[ir.Value, int], int] | None:
+    """Returns the tensor and the axis that `term` sums slices of, and their total width."""
+    if inner := sole(term, "Add", "Sum"):
+        return b.earlier.notes.get(("summed", inner))
+    piece = _piece(b, term)
+    return piece and ((piece.source, piece.axis), piece.end - piece.start)
 
 
 @rule("ReduceSum", exactness=Exactness.ROUNDING, when=lambda b: b.spelling(ADD_N) is VARIADIC_SUM)
@@ -105,9 +119,13 @@ def _piece(b: Builder, value: ir.Value) -> _Piece | None:
         fits = inner and not inner.squeezed and axes == [inner.axis]
         return inner._replace(squeezed=True) if inner and fits else None
     if op_of(node) == "Split":
-        edges = [0, *accumulate(all_ints(forms.split_sizes(b.facts, node)) or ())]
-        place = value.index() or 0
-        return _Piece(source, axis, False, edges[place], edges[place + 1]) if edges[1:] else None
+        notes, key = b.earlier.notes, ("edges", node)
+        if key not in notes:
+            notes[key] = [0, *accumulate(all_ints(forms.split_sizes(b.facts, node)) or ())]
+        edges, place = notes[key], value.index() or 0
+        return (
+            _Piece(source, axis, False, edges[place], edges[place + 1]) if len(edges) > 1 else None
+        )
     if op_of(node) == "Gather" and b.rank(node.inputs[1]) == 0:
         picks, size = b.facts.ints(node.inputs[1]), shape[axis]
         if not picks or not isinstance(size, int):
@@ -125,7 +143,7 @@ def _as_reduction(b: Builder, terms: Sequence[ir.Value]) -> Outcome:
     shape, width = b.shape(x) or (), end - start
     wanted = [(number * width, (number + 1) * width) for number in range(len(pieces))]
     if sorted(piece[3:] for piece in pieces) != wanted or shape[axis] != width * len(pieces):
-        return Decline("the slices do not share out the whole axis equally")
+        return _UNEQUAL
     if not sums_exactly(b, x):
         return Decline(INEXACT_SUM)
     if width == 1:
