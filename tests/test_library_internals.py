@@ -33,6 +33,9 @@ def test_a_wide_node_is_rewired_as_onnx_ir_would():
     assert not old.uses() and list(new.uses()) == [(node, 0), (node, internals.WIDE + 1)]
     internals.clear_inputs(node)
     assert not (node.inputs or new.uses() or other.uses())
+    graph = ir.Graph([], [], nodes=[node])
+    internals.unlink(node)
+    assert node.graph is None and not list(graph)
 
 
 def test_onnx_ir_loads_without_sympy_and_gets_it_when_it_needs_it():

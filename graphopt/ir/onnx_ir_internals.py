@@ -20,6 +20,13 @@ WIDE = 32
 """`onnx_ir` rebuilds all of a node's inputs to change one, which is quadratic beyond a few."""
 
 
+def unlink(node: ir.Node) -> None:
+    """Takes a node out of its graph. `Graph.remove` would go through all outputs each time."""
+    graph, node.graph = node.graph, None
+    assert graph is not None
+    graph._nodes.remove(node)
+
+
 def clear_inputs(node: ir.Node) -> None:
     if len(node.inputs) < WIDE or node.device_configurations:
         node.resize_inputs(0)

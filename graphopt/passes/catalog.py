@@ -21,7 +21,30 @@ _INTRODUCTION = """# Rules
 | bitwise | The same bits, NaN payloads aside. |
 | rounding | Float arithmetic is reordered, so the last digits may differ. Integers do not change. |
 | finite | Assumes that no NaN, infinity or signed zero occurs. Fires only with `--fast-math`. |
+
+Rounding rules keep away from [values whose last bits matter](optimizer.md#where-rounding-matters).
+
+The laws of scalar arithmetic are proved, on the graphs that the rules really write, by
+`tests/passes/test_proofs.py`. The other laws are about shapes and sums, and are tested and fuzzed.
+
+- **Z3**: the solver finds no input on which the two graphs differ. Floats are IEEE 754's, with NaN,
+  infinity and -0, and integers wrap around. A law's free constants are a few chosen ones, and
+  `x ** 1` is not covered.
+- **Z3, reals**: the same, but floats are real numbers, so only their rounding can differ.
+- **Every value** of some type: both graphs are run on each. A rounding rule agrees within 1e-6.
 """
+_BY_SOLVER = """
+    add_negated clip_chain float_minus_itself float_plus_zero float_times_zero idempotent
+    integer_minus_itself integer_modulo_one integer_times_zero involution mask_twice neutral_operand
+    or_true where_decided where_not
+"""
+PROOFS = {
+    **dict.fromkeys(_BY_SOLVER.split(), "Z3"),
+    **dict.fromkeys(("fuse_gelu", "fuse_hard_swish", "fuse_swish"), "every float16"),
+    "cast_chain": "every value of up to 16 bits",
+    "constant_chain": "Z3, reals; every int8",
+    "times_reciprocal": "Z3, reals",
+}
 
 
 class Entry(NamedTuple):
@@ -59,11 +82,12 @@ def reference_page() -> str:
     for family, entries in groupby(catalog(), lambda entry: entry.family):
         lines += [
             f"## {family.replace('_', ' ').capitalize()}\n",
-            "| Rule | Exactness | Law |",
-            "|---|---|---|",
+            "| Rule | Exactness | Law | Proof |",
+            "|---|---|---|---|",
         ]
         for entry in entries:
             law = entry.law.replace("|", r"\|").replace("*", r"\*")
-            lines.append(f"| `{entry.name}` | {entry.exactness} | {law} |")
+            proof = PROOFS.get(entry.name, "")
+            lines.append(f"| `{entry.name}` | {entry.exactness} | {law} | {proof} |")
         lines.append("")
     return "\n".join(lines)

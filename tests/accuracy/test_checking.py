@@ -11,6 +11,7 @@ from graphopt.accuracy.reference import Reference
 from graphopt.parsers.onnx import read_proto
 from graphopt.passes.rules import RULES
 from graphopt.passes.transforms import cleanup
+from tests.accuracy.support import amplifying
 from tests.support import MODELS, assert_equivalent, operators, parse
 
 
@@ -116,11 +117,9 @@ def test_a_result_that_cannot_be_mended_is_not_written(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_that_amplifies_rounding_loses_only_the_rules_that_round(caplog):
-    model = parse(
-        "(float[64, 64] x) => (y) <float a = {3000.1}, float b = {7000.3}> { i = Identity(x) s = Mul(i, a) t = Mul(s, b) y = Sin(t) }"
-    )
-    assert operators(graphopt.optimize(model, check=False)) == "Mul Sin"
-    assert operators(graphopt.optimize(model)) == "Mul Mul Sin"
+def test_an_output_that_amplifies_rounding_loses_only_the_rules_that_round_before_it(caplog):
+    model = amplifying()
+    assert operators(graphopt.optimize(model, check=False)) == "Mul Mul Sub Mul"
+    assert operators(graphopt.optimize(model)) == "Mul Mul Mul Sub Mul"
     assert "rules that reorder float arithmetic are left out" in caplog.text
     assert "amplifies rounding" in graphopt.check(model).outputs[0].note

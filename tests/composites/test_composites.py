@@ -93,4 +93,4 @@ def test_a_causal_convolution_goes_down_to_an_opset_that_lacks_it(past, outputs)
 def test_a_canonical_node_that_has_no_expansion_is_refused_by_name():
     model = parse("(float[2, 3] x) => (y) { y = graphopt.Mystery(x) }", domains=', "graphopt": 1')
     with pytest.raises(graphopt.UnsupportedError, match="Mystery node producing 'y'"):
-        graphopt.optimize(model, check=False)
+        optimize_in_place(read_proto(model), Options())

@@ -28,10 +28,12 @@ def launches_of(model, gpu=DEFAULT_GPU, fits=None):
 
 def programs_of(model, fallback=False):
     """The model's Program, and its interpreted twin if that one runs compiled code."""
-    programs = [graphopt.compile(model, backend="triton", fallback=fallback)]
+    programs = [graphopt.compile(model, backend="triton", check=False, fallback=fallback)]
     if has_gpu():
         with using_launcher(Interpreter):
-            programs.append(graphopt.compile(model, backend="triton", fallback=fallback))
+            programs.append(
+                graphopt.compile(model, backend="triton", check=False, fallback=fallback)
+            )
     return programs
 
 

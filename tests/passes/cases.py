@@ -38,7 +38,7 @@ class Case:
 
     def verify(self):
         before = self._parsed()
-        rule, (after, trace) = RULES[self.rule], self._apply(before)
+        rule, (after, trace) = RULES[self.rule], self.apply(before)
         if self.fires:
             assert self.rule in trace.counts(), trace.refusals
             assert operators(after) == self.expected
@@ -48,7 +48,7 @@ class Case:
             if self.twin is None:
                 assert any(self.expected in reason for reason in reasons), reasons
             else:
-                assert self.rule in self.twin._apply(self.twin._parsed())[1].counts()
+                assert self.rule in self.twin.apply(self.twin._parsed())[1].counts()
         onnx.shape_inference.infer_shapes(after, strict_mode=True)
         exact = rule.exactness is Exactness.BITWISE and not self.also
         assert_equivalent(before, after, self.feeds, exact, self.reference)
@@ -56,7 +56,7 @@ class Case:
     def _parsed(self):
         return parse(self.graph, self.opset, self.domains, **self.weights)
 
-    def _apply(self, proto):
+    def apply(self, proto):
         model = read_proto(proto)
         context = Context(model, Options(target=self.target), Trace())
         context.builder.facts.infer_graph(model.graph)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ Run = Callable[[Feed], Mapping[str, Any]]
 _TRIES, _TRIES_IF_HEAVY = 96, 4
 _HEAVY_BYTES = 8 << 20
 _MOST_SECONDS = 10
-_MOST_THRESHOLDS = 8
+_MOST_FLAGS, _MOST_THRESHOLDS = 5, 8
 _LARGEST_INTEGER = 1024
 """A free integer may be a size or a trip count."""
 
@@ -78,10 +78,10 @@ def _varied(plan: InputPlan, probes: Sequence[Probe], feed: Feed) -> Iterator[Fe
             }
         return [feed | new] if new else []
 
-    for name, x in free.items():
-        for truth in (True, False) if x.dtype == bool else ():
-            if (x != truth).any():
-                yield feed | {name: np.full_like(x, truth)}
+    flags = [name for name, x in free.items() if x.dtype == bool][:_MOST_FLAGS]
+    for truths in product((True, False), repeat=len(flags)):
+        if any((free[name] != truth).any() for name, truth in zip(flags, truths)):
+            yield feed | {name: np.full_like(free[name], x) for name, x in zip(flags, truths)}
     yield from scaled(floats, 8)
     for size, other in dict.fromkeys(pair for probe in probes for pair in probe.size_tests):
         for gap in (1, 0, -1):

@@ -160,7 +160,7 @@ class Sensitivity:
             )
         is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
         is_square = is_square or (node.op_type == "Pow" and self._facts.scalar(node.inputs[1]) == 2)
-        return is_square or node.op_type in ("Exp", "ReduceL2", "ReduceSumSquare")
+        return (is_square and depth > 0) or node.op_type in ("Exp", "ReduceL2", "ReduceSumSquare")
 
     def _sources(self, value: ir.Value) -> list[ir.Value | None]:
         """A body's values are taken to come from any that enter or leave it."""

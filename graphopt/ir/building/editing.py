@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.io.weights import SMALL_BYTES, SparseTensor, Tensor, dims_of
 from graphopt.ir.nodes import all_graphs, defined_values, op_of, present, subgraphs, use_count
-from graphopt.ir.onnx_ir_internals import clear_inputs, meta_of, metadata_props_of
+from graphopt.ir.onnx_ir_internals import clear_inputs, meta_of, metadata_props_of, unlink
 
 
 class Names:
@@ -103,7 +103,7 @@ def remove_dead(candidates: Iterable[ir.Node | None], facts: Facts) -> None:
     while pending:
         node = pending.pop()
         if node is not None and node.graph is not None and is_dead(node):
-            node.graph.remove(node)
+            unlink(node)
             pending += [value.producer() for value in detach(node)]
             facts.forget(node)
 

@@ -7,7 +7,8 @@ from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_same, make_feed, parse, run
 
 CONSTANTS = """float root = {2}, float zero = {0}, float lowest = {-3.4028234663852886e38}, float mild = {-4}, int64[1] two = {2},
-    int64[4] heads = {0, 0, 2, 4}, int64[3] joined = {0, 0, 8}, int64[5] repeat = {1, 1, 2, 1, 1}, int64[1] four = {4}"""
+    int64[4] heads = {0, 0, 2, 4}, int64[3] joined = {0, 0, 8}, int64[5] repeat = {1, 1, 2, 1, 1}, int64[1] four = {4},
+    float[2, 4] to_key = {1, 2, -1, 0, 0.5, 1, 1, -2}, float[2, 4] to_value = {1, 0, 3, 1, -1, 2, 0, 1}"""
 SEPARATE = "float[B, 2, S, 4] q, float[B, 2, T, 4] k, float[B, 2, T, 4] v"
 SIZES = [(2, 3, 5), (1, 1, 1), (3, 4, 4)]
 TIDY = ("reshape_chain", "same_shape", "transpose_chain", "same_order")
@@ -52,6 +53,16 @@ def with_rows(text, name, *fills):
     return feeds
 
 
+def with_nan(text, *names):
+    """The first query sees no key, no query sees the last key, and those two hold NaN."""
+    feeds = [make_feed(parse(text, 23), (2, 3, 5), seed) for seed in range(2)]
+    for feed in feeds:
+        feed["hide"][0, :, 0, :] = feed["hide"][..., -1] = True
+    for name in names:
+        feeds[1][name][(0, slice(None), 0) if name == "q" else (..., -1, slice(None))] = np.nan
+    return feeds
+
+
 PACKED = written(
     "float[B, S, 8] a, float[B, T, 8] b, float[B, T, 8] c",
     " ".join(
@@ -63,6 +74,20 @@ PACKED = written(
 ADDED = written(f"{SEPARATE}, float[B, 1, S, T] bias", masking="s = Add(bias, d)")
 BY_KEY = written(f"{SEPARATE}, float[B, 1, 1, T] bias", masking="s = Add(d, bias)")
 FILLED = written(f"{SEPARATE}, bool[B, 1, S, T] hide", masking="s = Where(hide, lowest, d)")
+PADDED = FILLED.replace("[B, 1, S, T] hide", "[B, 1, 1, T] hide")
+PROJECTED = written(
+    "float[B, 2, S, 4] q, float[B, 2, T, 2] x, bool[B, 1, S, T] hide, bool[B, 1, 1, T] seen",
+    "k = MatMul(x, to_key) v = MatMul(x, to_value)",
+    "s = Where(hide, lowest, d)",
+)
+SELF = written(
+    "float[B, 2, S, 2] x, bool[B, 1, S, S] hide",
+    "q = MatMul(x, to_key) z = Identity(x) k = MatMul(z, to_value) v = MatMul(x, to_value)",
+    "s = Where(hide, lowest, d)",
+)
+TWICE = PROJECTED.replace(
+    "s = Where(hide, lowest, d)", "e = Where(hide, lowest, d) s = Where(seen, e, lowest)"
+)
 GUARDED = written(
     f"{SEPARATE}, float[B, 1, S, T] bias",
     masking="s = Add(d, bias)",
@@ -96,7 +121,23 @@ CASES = [
         ADDED, "Mul ReduceMax Sub Add Attention", feeds=with_rows(ADDED, "bias", 0, -np.inf, LOWEST)
     ),
     fused(BY_KEY, "Mul ReduceMax Sub Add Shape Gather Shape Gather Concat Expand Attention"),
-    fused(FILLED, "Where Mul Attention", feeds=with_rows(FILLED, "hide", False, True)),
+    kept(FILLED, "would only add", feeds=with_nan(FILLED, "k")),
+    fused(
+        PROJECTED,
+        "MatMul MatMul Where Not ReduceMax Where Mul Attention",
+        feeds=with_nan(PROJECTED, "q"),
+    ),
+    fused(SELF, "MatMul MatMul MatMul Where Mul Attention"),
+    fused(
+        PADDED,
+        "Transpose Where Where Not ReduceMax Where Transpose Mul Shape Gather Shape Gather Concat Expand Attention",
+        feeds=with_nan(PADDED, "q", "k"),
+    ),
+    fused(
+        TWICE,
+        "MatMul MatMul Where Where Not And ReduceMax Where Mul Attention",
+        feeds=with_nan(TWICE, "q"),
+    ),
     fused(GUARDED, "Mul Attention", feeds=with_rows(GUARDED, "bias", 0, -np.inf, LOWEST)),
     fused(CAUSAL, "Attention"),
     fused(
@@ -111,7 +152,8 @@ CASES = [
     ),
     fused(PACKED, "MultiHeadAttention", target="onnxruntime"),
     kept(ADDED, "no faster", target="onnxruntime"),
-    unseen(FILLED.replace("hide, lowest", "hide, mild"), unless=("hide, mild", "hide, lowest")),
+    kept(PROJECTED.replace("hide, lowest", "hide, mild"), "would only add"),
+    kept(written().replace("root = {2}", "root = {1e35}"), "float32's range"),
     unseen(written(outputs="y, p"), unless=("y, p", "y")),
     unseen(
         written().replace("Softmax(s)", "Softmax<axis = 2>(s)"), unless=("axis = 2", "axis = 3")
@@ -142,3 +184,24 @@ def test_the_kernel_treats_a_fully_masked_row_as_the_graph_does(text):
     program = graphopt.compile(parse(text), backend="triton", fallback=False)
     for feed in with_rows(text, "bias", -np.inf, LOWEST):
         assert_same(list(program.run(feed).values()), run(parse(text), feed))
+
+
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize("fill", ["lowest", "mild", "zero"])
+@pytest.mark.parametrize(("text", "names"), [(FILLED, "qk"), (PADDED, "qk"), (TWICE, "q")])
+def test_the_kernel_hides_a_nan_wherever_a_where_does(text, names, fill):
+    model = parse(text := text.replace("hide, lowest", f"hide, {fill}"))
+    program = graphopt.compile(model, backend="triton", fallback=False, check=False)
+    assert "attention" in kinds(model)
+    for feed in with_nan(text, *names):
+        wanted = run(model, feed)
+        assert np.isfinite(wanted).all()
+        assert_same(list(program.run(feed).values()), wanted)
+
+
+@pytest.mark.usefixtures("compiled")
+def test_a_scale_of_zero_weighs_all_keys_alike():
+    model = parse(f"({SEPARATE}) => (y) {{ y = Attention<scale = 0.0>(q, k, v) }}", 23)
+    feed = make_feed(model, (2, 3, 5))
+    result = graphopt.compile(model, backend="triton").run(feed)["y"]
+    assert_same(result, feed["v"].mean(2, keepdims=True).repeat(3, 2))

@@ -3,7 +3,10 @@ import pytest
 
 import graphopt
 from graphopt.inference import analyze
+from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
+from graphopt.passes.engine.options import Options
+from graphopt.passes.pipeline import optimize_in_place
 from tests.lowering.support import assert_kernels_agree, kinds
 from tests.passes.cases import declines, each, fires, misses
 from tests.support import assert_same, operators, parse, run
@@ -135,7 +138,8 @@ def test_stacked_integers_wrap_as_adds_do():
 @pytest.mark.parametrize("kind", ["float", "int32"])
 def test_it_is_one_kernel_even_once_it_has_been_stacked(shape, kind):
     model = parse(add_n(26, shape, kind=kind), **TENSORFLOW)
-    stacked = graphopt.optimize(model)
+    optimize_in_place(converted := read_proto(model), Options())
+    stacked = to_proto(converted)
     assert "ReduceSum" in operators(stacked)
     assert kinds(model) == kinds(stacked) == "pointwise"
     assert_kernels_agree(stacked, (2, 5))
