@@ -83,7 +83,8 @@ class Probe:
         """Says whether the node holds data against a number, or one size against another."""
         if facts.dtype(node.outputs[0]) != BOOL or facts.ints(node.outputs[0]) is not None:
             return False
-        if facts.dtype(node.inputs[0]) == BOOL or all(map(facts.tensor, node.inputs)):
+        is_fixed = all(facts.tensor(x) or facts.fill(x) is not None for x in node.inputs)
+        if is_fixed or facts.dtype(node.inputs[0]) == BOOL:
             return False
         left, right, *_ = *map(facts.dims, node.inputs), (0,)
         if left and right and len(left) == len(right) == 1:
