@@ -16,3 +16,9 @@ class Tiles(NamedTuple):
     stages: int = 1
     split: int = 1
     """This says how many programs share one sum. A later kernel adds up their parts."""
+    matrix_side: int = 16
+    """CDNA's matrix instruction has so many rows. With 32, each wave needs as many of its own."""
+    waves_per_simd: int = 0
+    """The compiler keeps to the registers that let so many fit. With 0 it takes what it likes."""
+    k_pack: int = 1
+    """One read from LDS fetches the operands of this many matrix instructions."""

@@ -42,6 +42,22 @@ class Gpu:
         is_usual = self.arch in _KNOWN and _KNOWN[self.arch].compute_units == self.compute_units
         return self.arch if is_usual else f"{self.arch}-{self.compute_units}cu"
 
+    @property
+    def is_cdna(self) -> bool:
+        return self.arch.startswith("gfx9")
+
+    @property
+    def copies_to_lds(self) -> bool:
+        """If so, operands skip the registers, and LDS holds two steps of them."""
+        return self.arch == "gfx950" or self.backend == "cuda"
+
+    @property
+    def dies(self) -> int:
+        """Each has an L2 cache of its own, and they take a launch's workgroups in turn."""
+        units = self.compute_units
+        each = {"gfx942": 20 if units % 20 == 0 else 38, "gfx950": 32}.get(self.arch, units)
+        return max(units // each, 1)
+
     def peak_flops(self, operand_bytes: int) -> float:
         return self.compute_units * self.unit_flops[operand_bytes.bit_length() - 1]
 

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +22,20 @@ TRITON_LOCK = threading.RLock()
 """Triton's settings are global, and its interpreter patches the whole language while it runs."""
 _SCRATCH_POINTERS = 2
 _MATRIX = re.compile(r"\b(v_mfma_|v_wmma_|wgmma\.mma|mma\.sync)")
+_BLOCK = re.compile(r"^(?:\.LBB\d+_\d+|; %bb\.\d+):", re.MULTILINE)
+_IN_LOOP = re.compile(r"in Loop: Header=|Loop Header:")
+_SPILL = re.compile(r"\bscratch_(load|store)|Folded (Spill|Reload)")
 _WIDE_LOAD = re.compile(
     r"\b((buffer|global)_load_(lds_)?(dwordx4|b128)\b|ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg)"
 )
+
+
+class Hints(NamedTuple):
+    """These steer Triton's code for CDNA, as `Tiles` explains. Other GPUs ignore them."""
+
+    matrix_side: int = 16
+    waves_per_simd: int = 0
+    k_pack: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Kernel:
 
     If not, it is also promised that tensors are under 2 GiB.
     """
+    hints: Hints = field(default_factory=Hints)
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,12 @@ class Resources:
     lds_bytes: int
     matrix_instructions: bool
     wide_loads: bool
+    spills_matter: bool
+    """Spills around a loop of matrix instructions happen once, and do not."""
 
     def fit(self, gpu: Gpu) -> bool:
         """Triton itself lets a kernel spill, and lets too much LDS pass until the launch."""
-        return not self.spilled_vgprs and self.lds_bytes <= gpu.lds_bytes
+        return not self.spills_matter and self.lds_bytes <= gpu.lds_bytes
 
 
 class CodeObject(NamedTuple):
@@ -152,8 +166,9 @@ def _options(kernel: Kernel, gpu: Gpu) -> dict[str, object]:
     options["enable_fp_fusion"] = False  # lowering/emit/arithmetic.py says why.
     if gpu.backend == "cuda":  # The math library would take subnormals for zero.
         options["enable_reflect_ftz"] = False
-    if gpu.arch.startswith("gfx9"):  # Waves would each repeat one 32 by 32 tile, and not share it.
-        options["matrix_instr_nonkdim"] = 16
+    if gpu.is_cdna:
+        options["matrix_instr_nonkdim"], options["waves_per_eu"], k_pack = kernel.hints
+        options["kpack"] = 1 if gpu.arch == "gfx950" else k_pack  # Its instructions are that deep.
     return options
 
 
@@ -190,7 +205,14 @@ def resources_of(compiled: Any) -> Resources:
         lds_bytes=compiled.metadata.shared,
         matrix_instructions=bool(_MATRIX.search(assembly)),
         wide_loads=bool(_WIDE_LOAD.search(assembly)),
+        spills_matter=bool(spilled) and not _spills_only_around_products(assembly),
     )
+
+
+def _spills_only_around_products(assembly: str) -> bool:
+    """LLVM's comment at the head of each block says whether it lies in a loop."""
+    looping = "".join(block for block in _BLOCK.split(assembly) if _IN_LOOP.search(block))
+    return bool(_MATRIX.search(looping)) and not _SPILL.search(looping)
 
 
 def fits(kernel: Kernel, gpu: Gpu) -> bool:

@@ -9,7 +9,7 @@ from graphopt.lowering.schedule.functions import Generated
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
-from graphopt.rocm.toolchain import Kernel
+from graphopt.rocm.toolchain import Hints, Kernel
 
 Fits = Callable[[Kernel, Gpu], bool]
 _NAME_DIGITS = 10
@@ -27,12 +27,14 @@ class KernelTable:
     def get(
         self, pattern: str, code: Generated, tiles: Tiles, *, promises: bool, wide: bool
     ) -> Kernel:
-        facts = code.body, code.parameters, tiles.waves, tiles.stages, promises
+        hints = Hints(tiles.matrix_side, tiles.waves_per_simd, tiles.k_pack)
+        facts: tuple[object, ...] = code.body, code.parameters, tiles.waves, tiles.stages, promises
+        facts += () if hints == Hints() else hints
         name = pattern.format(hashlib.sha256(repr(facts).encode()).hexdigest()[:_NAME_DIGITS])
         if name not in self._known:
             source = f"def {name}({', '.join(code.parameters)}):\n{code.body}"
             self._known[name] = Kernel(
-                name, source, code.parameters, tiles.waves, tiles.stages, promises, wide
+                name, source, code.parameters, tiles.waves, tiles.stages, promises, wide, hints
             )
         return self._known[name]
 

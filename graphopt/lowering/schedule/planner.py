@@ -10,11 +10,13 @@ from graphopt import progress
 from graphopt.ir.symbolic.polynomial import symbols_of
 from graphopt.lowering.frontend.graph import HostNode, LoweredGraph
 from graphopt.lowering.frontend.sharing import Sharing
+from graphopt.lowering.loop_ir.access import TYPICAL_SIZE
 from graphopt.lowering.loop_ir.tensors import Group, Tensor
 from graphopt.lowering.schedule.arena import place_in_arena
 from graphopt.lowering.schedule.kernel_table import Fits, KernelTable
-from graphopt.lowering.schedule.variants import StepMaker
+from graphopt.lowering.schedule.variants import StepMaker, Trial
 from graphopt.plan.steps import Body, Buffer, Control, Fallback, Plan, Step
+from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 
@@ -35,6 +37,10 @@ class Planner:
     def plan(self, gpu: Gpu, fits: Fits | None = None, tuned: Table | None = None) -> Plan:
         """With `fits`, a kernel that it refuses makes way for the next best tiling."""
         return self._plan(KernelTable(gpu, fits, tuned or Table()))
+
+    def trial(self, nest: Group, gpu: Gpu, tiles: Tiles, size: int = TYPICAL_SIZE) -> Trial:
+        """Returns the nest's launches with these tiles, for dynamic sizes of about `size`."""
+        return StepMaker(self.tensors, KernelTable(gpu, None, Table())).trial(nest, tiles, size)
 
     def _plan(self, kernels: KernelTable) -> Plan:
         graph, maker = self.graph, StepMaker(self.tensors, kernels)

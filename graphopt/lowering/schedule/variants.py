@@ -31,6 +31,15 @@ class _Job(NamedTuple):
     template: Template[Any]
     problem: Problem
     streams: Collection[int]
+    is_wide: bool
+    """If so, even its aligned kernels compute their indices in 64 bits."""
+
+
+class Trial(NamedTuple):
+    launches: tuple[Launch, ...]
+    general: Launch
+    tensors: dict[int, Tensor]
+    """These include the workspaces."""
 
 
 class StepMaker:
@@ -41,17 +50,28 @@ class StepMaker:
 
     def step(self, nest: Group, streams: Collection[int]) -> KernelStep:
         """No later kernel reads the `streams`, so caching them would only evict other tensors."""
-        nest = template_for(nest).for_gpu(nest, self._gpu)
-        step = self._variants(_Job(nest, *Workload.of_nest(nest, self.tensors), streams))
+        step = self._variants(self._job(nest, streams))
         origins = tuple(dict.fromkeys(tensor.origin for tensor in nest.fused))
         return replace(step, origins=origins, notes=tuple(dict.fromkeys(nest.notes)))
+
+    def trial(self, nest: Group, tiles: Tiles, size: int) -> Trial:
+        job = self._job(nest, ())
+        launches = tuple(self._launches(job, Choice(tiles, None, size), 0))
+        return Trial(launches, self._general(job), self.tensors)
+
+    def _job(self, nest: Group, streams: Collection[int]) -> _Job:
+        nest = template_for(nest).for_gpu(nest, self._gpu)
+        template, problem = Workload.of_nest(nest, self.tensors)
+        job = _Job(nest, template, problem, streams, template.has_wide_indices)
+        # A tensor over 2 GiB is aligned all the same.
+        is_large = any(low(self.tensors[n].size) >= SMALL_LIMIT for n in nest.reads | nest.writes)
+        is_large |= any(low(product(x.shape)) >= SMALL_LIMIT for x in nest.fused)
+        return job._replace(is_wide=True) if is_large else job
 
     def _variants(self, job: _Job) -> KernelStep:
         general, measure = self._general(job), job.problem.measure
         if job.template.is_check:
             return KernelStep(general, (), 0, (), checks=tuple(x.label for x in job.nest.parts))
-        if any(low(size) >= SMALL_LIMIT for size in self._limits(job, [general])):
-            return KernelStep(general, (), measure, ())
         entry = job.template.table_entry(job.nest, job.problem)
         schedules = self._schedules(job, entry)
         launches = [launch for schedule in schedules for launch in schedule.launches]
@@ -121,7 +141,7 @@ class StepMaker:
     def _launch(self, job: _Job, stage: Stage, tiles: Tiles, *, general: bool = False) -> Launch:
         workload = Workload.of_nest(stage.nest, self.tensors)
         streams = job.streams if tiles.split == 1 else ()
-        wide = general or job.template.has_wide_indices
+        wide = general or job.is_wide
         code = generate(stage.nest, workload, tiles, self.tensors, streams, self._gpu, wide=wide)
         suffix = "_general" if general else "_finish" if stage.finishes else ""
         pattern = f"{job.template.stem(job.nest)}_{{}}{suffix}"
@@ -130,7 +150,7 @@ class StepMaker:
 
     def _limits(self, job: _Job, launches: list[Launch]) -> tuple[Dim, ...]:
         """Returns what must stay small for indices to fit 32 bits."""
-        if job.template.has_wide_indices:
+        if job.is_wide:
             return ()
         counts: list[Dim] = [product(tensor.shape) for tensor in job.nest.fused]
         counts += [tensor.reach for tensor in job.nest.fused]

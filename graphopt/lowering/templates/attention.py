@@ -2,38 +2,66 @@
 
 The anchor's operands are the query, the key, the value, the masked score, what a row that is masked
 throughout gives, and the last key that a query sees.
+
+The query heads that share a KV head are rows of one tile, so keys and values are read once for all
+of them. Where that leaves too few programs, as in decoding, the keys are split among several.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
 
-from graphopt.ir.symbolic.dims import ceildiv
-from graphopt.ir.symbolic.polynomial import Dim, ceil_div
+from graphopt.ir.dtypes import FLOAT
+from graphopt.ir.symbolic.dims import at_most, ceildiv, floordiv, modulo
+from graphopt.ir.symbolic.polynomial import Atom, Dim, ceil_div, symbols_of
 from graphopt.lowering.emit.indices import Tile
 from graphopt.lowering.emit.source import Term
 from graphopt.lowering.emit.writer import Writer
-from graphopt.lowering.loop_ir.expressions import Position, Scalar, Score, walk
-from graphopt.lowering.loop_ir.indexing import Var, extents
-from graphopt.lowering.loop_ir.tensors import Group
+from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir.effort import operations
+from graphopt.lowering.loop_ir.expressions import (
+    Apply,
+    Const,
+    Loop,
+    Position,
+    Scalar,
+    Score,
+    Window,
+    rewrite,
+    walk,
+)
+from graphopt.lowering.loop_ir.indexing import Var, extents, indices
+from graphopt.lowering.loop_ir.tensors import Group, Store
+from graphopt.lowering.templates.common.bands import renumber_by_die
 from graphopt.lowering.templates.common.matrix import (
     EXACT,
     MatrixProblem,
+    Multiplying,
     multiply_add_words,
     operand_traits,
+    steered,
 )
-from graphopt.lowering.templates.common.modelled import Modelled
 from graphopt.lowering.templates.common.problem import Size
-from graphopt.lowering.templates.common.roofline import Footprint, Work
+from graphopt.lowering.templates.common.roofline import Work
+from graphopt.lowering.templates.common.splitting import Stage, Workspace, part_of, steps_of_part
 from graphopt.lowering.templates.common.template import Tensors
-from graphopt.lowering.templates.common.tiling import ADDRESSING_REGISTERS, MATRIX_TILE, covering
+from graphopt.lowering.templates.common.tiling import (
+    MATRIX_TILE,
+    covering,
+    splits,
+)
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 
 _LOWEST = 'float("-inf")'
-_SOFTMAX_OPERATIONS = 16
+_SOFTMAX_OPERATIONS = 5
+_LOG2_E = math.log2(math.e)
+_SPLITS = (1, 4, 8, 16, 32, 64)
+_FEWEST_WHOLE_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +73,13 @@ class AttentionProblem(MatrixProblem):
     depth: Size
     width: Size
     """A value has this many elements, and a query or a key has `depth`."""
+    _: KW_ONLY
+    score_operations: int
+    """Each score takes this many, for its scale, its masks and its exponential."""
+
+    @property
+    def context(self) -> frozenset[Atom]:
+        return symbols_of(self.keys) - symbols_of(self.queries)
 
     @property
     def measure(self) -> Size:
@@ -60,88 +95,234 @@ class AttentionProblem(MatrixProblem):
         return covering(self.depth, least=MATRIX_TILE), covering(self.width, least=MATRIX_TILE)
 
 
-class Attention(Modelled[AttentionProblem]):
+class Attention(Multiplying[AttentionProblem]):
     name = "attention"
 
     def matches(self, group: Group) -> bool:
         return group.has_anchor("attention")
 
+    def nest(self, group: Group, tensors: Tensors) -> Group:
+        batch, m, head, d = group.outer
+        if (size := _group_size(group.loops[0], head)) == 1:
+            return group
+        rows, shared = Var("m", m.extent * size), Var("head", floordiv(head.extent, size))
+        row = rows.index
+        places = {m: floordiv(row, size), head: shared.index * size + modulo(row, size)}
+        stores = tuple(store.at(places) for store in group.stores)
+        return replace(group, outer=(batch, rows, shared, d), stores=stores)
+
     def problem(self, nest: Group, tensors: Tensors) -> AttentionProblem:
         batch, queries, heads, width = extents(nest.outer)
         keys, _, depth, _ = extents(nest.loops[0].over)
         traits = operand_traits(nest, tensors, nest.loops, 3)
+        traits["score_operations"] = _SOFTMAX_OPERATIONS + operations(nest.loops[0].args[3])
         return AttentionProblem(batch * heads, queries, keys, depth, width, **traits)
 
     def tilings(self, problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
-        for m, n, waves in itertools.product((128, 64, 32, 16), (64, 32, 16, 128), (4, 2, 1)):
+        for m, n, waves in itertools.product((128, 64, 32, 16), (64, 32, 16, 128), (4, 2, 1, 8)):
             m, n = covering(problem.queries, m, MATRIX_TILE), covering(problem.keys, n, MATRIX_TILE)
-            if waves >= min(m // MATRIX_TILE, 4):
-                yield Tiles(m, n, waves=waves)
+            if waves < min(m // MATRIX_TILE, 4) or (waves == 8 and (gpu.is_cdna or m < 128)):
+                continue
+            tiles = Tiles(m, n, waves=waves)
+            if gpu.is_cdna and problem.element_bytes == 2 and m >= 32 * waves and n >= 32:
+                # The large instruction takes more registers, which the widest tiles lack.
+                side = 32 if n * max(problem.head_tiles) < 64 * 128 else MATRIX_TILE
+                tiles = tiles._replace(matrix_side=side, waves_per_simd=2)
+            shares = splits(problem.keys, 2 * n, _SPLITS) if m <= 32 else [1]
+            yield from (tiles._replace(split=x) for x in shares)
 
-    def footprint(self, problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Footprint:
+    def variations(self, problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Iterator[Tiles]:
+        yield from steered(tiles, gpu, tiles.rows >= 32 * tiles.waves and tiles.columns >= 32)
+        yield tiles._replace(stages=2)
+
+    def held(self, problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> tuple[float, float, float]:
+        """These are the queries and the sums, the scores, and the keys and values."""
         (m, n), (depth, width), lanes = tiles[:2], problem.head_tiles, tiles.waves * gpu.wave_size
-        kept, staged = m * (width + 2 * n), problem.staged_words((m * depth, n * depth, n * width))
+        rows = max(m, MATRIX_TILE * tiles.waves)  # Spare waves repeat the work of the others.
+        kept = rows * (width + depth * problem.element_bytes / 4)
+        staged = problem.staged_words((0, n * depth, n * width))
         if not problem.has_instruction(gpu):
-            staged += multiply_add_words(kept, max(depth, n), lanes)
-        lds_bytes = (m * max(depth, n) + n * max(depth, width)) * problem.element_bytes
-        return Footprint(ADDRESSING_REGISTERS + int((kept + staged) / lanes), lds_bytes)
+            staged += multiply_add_words(m * (width + 2 * n), max(depth, n), lanes)
+        return kept / lanes, rows * n / lanes, staged / lanes
+
+    def lds_bytes(self, problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> int:
+        """The query passes through LDS before the loop, and keys and values take turns in it."""
+        return max(tiles[:2]) * max(problem.head_tiles) * problem.element_bytes
 
     def work(self, problem: AttentionProblem, tiles: Tiles) -> Work:
         (m, n), (depth, width), (_, keys, values) = tiles[:2], problem.head_tiles, problem.loads
+        waves = min(tiles.waves, m // MATRIX_TILE)
+        each_row = 2 * width + 64  # The running sums are rescaled, and lanes agree on a maximum.
         return Work(
-            programs=problem.heads * ceil_div(problem.queries, m),
-            trips=ceil_div(problem.keys, n),
+            programs=problem.heads * ceil_div(problem.queries, m) * tiles.split,
+            trips=ceil_div(ceil_div(problem.keys, n), tiles.split),
             loaded=n * (depth * keys + width * values) * problem.element_bytes,
-            operations=m * n * _SOFTMAX_OPERATIONS + n * depth * problem.operations,
-            waves=min(tiles.waves, m // MATRIX_TILE),
+            operations=m * (n * problem.score_operations + each_row) // 2
+            + n * depth * problem.operations,
+            waves=waves,
             flops=2 * m * n * (depth + width),
+            lds_traffic=(1 + tiles.waves) * n * (depth + width) * problem.element_bytes,
+            grid=(ceil_div(problem.queries, m), 1),
         )
+
+    def split_work(self, problem: AttentionProblem) -> tuple[int, int]:
+        return problem.heads * problem.queries * (problem.width + 2), 1
+
+    def split(self, nest: Group, tiles: Tiles, workspace: Workspace) -> list[Stage]:
+        """Each part stores its maximum, its sum and its unscaled result, for a last stage.
+
+        The maximum and the sum stay apart, since beside a mask's lowest float the sum is lost.
+        """
+        (loop,), part, place = nest.loops, part_of(tiles), indices(nest.outer)
+        kept = replace(loop, dtype=FLOAT), *_statistics(nest)
+        places = [(part.index, *index) for index in (place, place[:3], place[:3])]
+        shapes = ((tiles.split, *extents(nest.outer)[: len(x) - 1]) for x in places)
+        tensors = [workspace(FLOAT, shape) for shape in shapes]
+        totals, peaks, masses = (tensor.load(index) for tensor, index in zip(tensors, places))
+        peak = Window(FLOAT, "max", part, peaks)
+        weight = s.exp(s.sub(peaks, s.select(s.eq(peak, -math.inf), 0.0, peak)))
+        total, mass = (Window(FLOAT, "sum", part, s.mul(weight, x)) for x in (totals, masses))
+        merged = s.select(s.eq(mass, 0), loop.args[4], s.div(total, mass))
+        first = tuple(Store(x.id, index, value) for x, index, value in zip(tensors, places, kept))
+        last = tuple(store.replacing({loop: merged}) for store in nest.stores)
+        running = tuple(var for var in nest.outer if var.extent != 1)
+        return [
+            Stage(replace(nest, stores=first)),
+            Stage(replace(nest, outer=running, stores=last), finishes=True),
+        ]
 
     def emit(self, w: Writer, nest: Group, problem: AttentionProblem, tiles: Tiles) -> Dim:
         (batch, m, head, d), (loop,) = nest.outer, nest.loops
         (rows, keys), (depth, width) = tiles[:2], problem.head_tiles
-        n, n_value, c_query, c_key = loop.over
-        query, key, value, logit, empty_row, last_key = loop.args
-        programs = w.share_out((batch, ()), (head, ()), (m, (rows, 1)))
+        n, _, c_query, c_key = loop.over
+        query, _, _, _, empty_row, last_key = loop.args
+        if rows >= 64:  # The tiles of one head read the same keys, so they should share a die.
+            renumber_by_die(w, problem.heads * tiles.split * ceildiv(m.extent, rows))
+        programs = w.share_out((batch, ()), (head, ()), (part_of(tiles), ()), (m, (rows, 1)))
         for var, tile in ((c_query, (1, depth)), (c_key, (depth, 1)), (d, (1, width))):
             w.bind_tile(var, tile)
-
-        def matrix(stem: str, scalar: Scalar, summed: Var, tile: Tile) -> Term:
-            return w.whole(stem, w.filled(scalar, summed, 0, narrow=True), tile)
-
-        left = matrix("query", query, c_query, (rows, depth))
+        left = w.whole("query", w.filled(query, c_query, 0, narrow=True), (rows, depth))
         w.line(f"peak = tl.full([{rows}], {_LOWEST}, tl.float32)")
         w.line(f"mass = tl.zeros([{rows}], tl.float32)")
         w.line(f"total = tl.zeros([{rows}, {width}], tl.float32)")
         step = Var("step", ceildiv(n.extent, keys))
-        steps: object = w.index(step.extent)
+        scores, unmasked, scale, is_causal = _logit_of(loop)
+        first, stop = map(str, map(w.index, steps_of_part(step.extent, tiles)))
+        first, stop = (first, stop) if tiles.split > 1 else ("0", str(w.index(step.extent)))
+        diagonal = isinstance(last_key, Position) and m in last_key.free and w.index(last_key.dim)
+        if diagonal:  # Later keys are masked for all rows.
+            stop = f"tl.minimum((tl.max({diagonal}) + {keys}) // {keys}, {stop})"
+        has_edge = is_causal or modulo(n.extent, keys) != 0
         if (
-            isinstance(last_key, Position) and m in last_key.free
-        ):  # Later keys are masked for all rows.
-            steps = f"tl.minimum((tl.max({w.index(last_key.dim)}) + {keys}) // {keys}, {steps})"
-        with w.loop(step, 0, steps) as which:
-            w.bind_tile(n, (1, keys), which)
-            w.bind_tile(n_value, (keys, 1), which)
+            has_edge
+            and rows >= 64
+            and tiles.split == 1
+            and not at_most(n.extent, _FEWEST_WHOLE_STEPS * keys)
+        ):
+            whole = str(w.index(floordiv(n.extent, keys)))
+            if is_causal:
+                visible = f"tl.maximum(tl.min({diagonal}) + 1, 0) // {keys}"
+                whole = f"tl.minimum({visible}, {whole})"
+            w.line(f"whole = {whole}")
+            with w.loop(step, 0, "whole") as which:
+                _step(
+                    w, loop, left, unmasked, scale, which, (rows, keys, depth, width), inside=True
+                )
+            first = "whole"
+        with w.loop(step, 0 if first == "0" else first, stop) as which:
+            _step(w, loop, left, scores, scale, which, (rows, keys, depth, width), inside=False)
+        if tiles.split == 1:
             w.line(
-                f"products = tl.dot({left}, {matrix('key', key, c_key, (depth, keys))}, {EXACT})"
+                f"total = tl.where(mass[:, None] == 0, {w.value(empty_row)}, total / mass[:, None])"
             )
-            score = next(part for part in walk(logit) if isinstance(part, Score))
-            w.define(score, Term("products", w.level, (rows, keys)))
-            w.line(f"scores = {w.filled(logit, n, float('-inf'))}")
-            w.line("new_peak = tl.maximum(peak, tl.max(scores, 1))")
-            w.line(f"shift = tl.where(new_peak == {_LOWEST}, 0.0, new_peak)")
-            w.line("weights = tl.exp(scores - shift[:, None])")
-            w.line("decay = tl.exp(peak - shift)")
-            w.line("mass = mass * decay + tl.sum(weights, 1)")
-            w.line("peak = new_peak")
-            right = matrix("value", value, n_value, (keys, width))
-            w.line("total = total * decay[:, None]")
-            w.line(f"total = tl.dot(weights.to({right}.dtype), {right}, total, {EXACT})")
-        w.line(f"total = tl.where(mass[:, None] == 0, {w.value(empty_row)}, total / mass[:, None])")
+        for statistic, text in zip(_statistics(nest), (f"(peak * {scale!r})", "mass")):
+            w.define(statistic, Term(f"{text}[:, None]", 0, (rows, 1)))
         w.define(loop, Term("total", 0, (rows, width)))
         for store in nest.stores:
-            w.store(store, [m, d])
+            w.store(store, [m] if isinstance(store.value, Score) else [m, d])
         return programs
 
 
 ATTENTION = Attention()
+
+
+def _step(
+    w: Writer,
+    loop: Loop,
+    query: Term,
+    logit: Scalar,
+    scale: float,
+    which: Term,
+    sizes: Tile,
+    *,
+    inside: bool,
+) -> None:
+    """Takes one tile of keys into the running sums. `logit` still lacks its `scale`."""
+    (rows, keys, depth, width), (n, n_value, _, c_key), (_, key, value, *_) = (
+        sizes,
+        loop.over,
+        loop.args,
+    )
+    w.bind_tile(n, (1, keys), which, inside=inside)
+    w.bind_tile(n_value, (keys, 1), which, inside=inside)
+    right = w.whole("key", w.filled(key, c_key, 0, narrow=True), (depth, keys))
+    w.line(f"products = tl.dot({query}, {right}, {EXACT})")
+    for score in (part for part in walk(logit) if isinstance(part, Score)):
+        w.define(score, Term("products", w.level, (rows, keys)))
+    w.line(f"scores = {w.whole('v', w.filled(logit, n, -math.inf), (rows, keys))}")
+    w.line("new_peak = tl.maximum(peak, tl.max(scores, 1))")
+    w.line(f"shift = tl.where(new_peak == {_LOWEST}, 0.0, new_peak)")
+    # The maximum comes off first: the lowest float would overflow if it were scaled.
+    w.line(f"weights = tl.exp2((scores - shift[:, None]) * {scale * _LOG2_E!r})")
+    w.line(f"decay = tl.exp2((peak - shift) * {scale * _LOG2_E!r})")
+    w.line("mass = mass * decay + tl.sum(weights, 1)")
+    w.line("peak = new_peak")
+    right = w.whole("value", w.filled(value, n_value, 0, narrow=True), (keys, width))
+    w.line("total = total * decay[:, None]")
+    w.line(f"total = tl.dot(weights.to({right}.dtype), {right}, total, {EXACT})")
+
+
+class _Logit(NamedTuple):
+    """The masked score is `scale` times `scores`."""
+
+    scores: Scalar
+    unmasked: Scalar
+    """This is the same for keys that lie before the diagonal."""
+    scale: float
+    is_causal: bool
+
+
+def _logit_of(loop: Loop) -> _Logit:
+    """A positive scale commutes with the maximum, so it can join the exponential's own factor."""
+    logit, last_key, n = loop.args[3], loop.args[5], loop.over[0]
+    seen, inner = None, logit
+    match logit:
+        case Apply(_, "select", (Position(_, gap) as test, kept, Const(_, fill))) if (
+            fill == -math.inf
+        ):
+            if isinstance(last_key, Position) and last_key.free and gap == last_key.dim - n.index:
+                seen, inner = test, kept
+    scale = 1.0
+    match inner:
+        case Apply(_, "mul", (Score() as score, Const(_, number))) if 1e-6 < number <= 1:
+            inner, scale = score, number
+    return _Logit(
+        inner if seen is None else s.select(seen, inner, -math.inf), inner, scale, seen is not None
+    )
+
+
+def _statistics(nest: Group) -> tuple[Score, Score]:
+    """These stand for each row's maximum and sum, which the template defines as it does a score."""
+    row = indices(nest.outer[:3])
+    return Score(FLOAT, (*row, 0)), Score(FLOAT, (*row, 1))
+
+
+def _group_size(loop: Loop, head: Var) -> int:
+    """Returns how many query heads share their keys and values."""
+    count = head.extent if isinstance(head.extent, int) else 1
+    for size in (x for x in range(count, 1, -1) if count % x == 0):
+        member = Var("member", size)
+        places = {head: Var("head", count // size).index * size + member.index}
+        if all(member not in rewrite(x, places).free for x in loop.args[1:3]):
+            return size
+    return 1

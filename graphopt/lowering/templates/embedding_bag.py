@@ -14,9 +14,10 @@ from graphopt.lowering.emit.writer import Writer
 from graphopt.lowering.loop_ir.expressions import Const, Local, loads_of, rewrite
 from graphopt.lowering.loop_ir.indexing import Var
 from graphopt.lowering.loop_ir.tensors import Group, Part
+from graphopt.lowering.templates.common.calibration import Rates
 from graphopt.lowering.templates.common.dealing import programs_of_part
 from graphopt.lowering.templates.common.problem import Problem, moved_bytes
-from graphopt.lowering.templates.common.roofline import LOAD_SECONDS, SIMDS
+from graphopt.lowering.templates.common.roofline import SIMDS
 from graphopt.lowering.templates.common.ruled import Ranges, Ruled
 from graphopt.lowering.templates.common.template import Tensors
 from graphopt.lowering.templates.common.tiling import VECTOR_BYTES, covering
@@ -57,7 +58,7 @@ class EmbeddingBag(Ruled[Problem]):
         Single waves spread a small batch over many units. With one on each SIMD, the rows in flight
         must cover the memory's latency: four each on gfx942, and eight on gfx950.
         """
-        in_flight = gpu.bandwidth / gpu.compute_units * LOAD_SECONDS
+        in_flight = gpu.bandwidth / gpu.compute_units * Rates().load_seconds
         rows = covering(-int(-in_flight // (SIMDS * gpu.wave_size * VECTOR_BYTES)), 8)
         shapes = (16, rows), (16, max(rows // 2, 1)), (8, 2), (4, 1)
         return [(None, [Tiles(1, columns, depth, waves=1) for columns, depth in shapes])]

@@ -6,6 +6,7 @@ The anchor is a "dot" of two operands, over the axes batch, m and n.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 
@@ -33,15 +34,17 @@ from graphopt.lowering.loop_ir.expressions import (
 from graphopt.lowering.loop_ir.float8 import native_product
 from graphopt.lowering.loop_ir.indexing import Var, extents, indices
 from graphopt.lowering.loop_ir.tensors import Group, Store
+from graphopt.lowering.templates.common.bands import share_out_in_bands
 from graphopt.lowering.templates.common.matrix import (
     EXACT,
     MatrixProblem,
+    Multiplying,
     multiply_add_words,
     operand_traits,
+    steered,
 )
-from graphopt.lowering.templates.common.modelled import Modelled
 from graphopt.lowering.templates.common.problem import Size
-from graphopt.lowering.templates.common.roofline import Footprint, Work
+from graphopt.lowering.templates.common.roofline import Work
 from graphopt.lowering.templates.common.splitting import (
     Stage,
     Workspace,
@@ -51,7 +54,6 @@ from graphopt.lowering.templates.common.splitting import (
 )
 from graphopt.lowering.templates.common.template import TableEntry, Tensors
 from graphopt.lowering.templates.common.tiling import (
-    ADDRESSING_REGISTERS,
     CACHE_LINE,
     MATRIX_TILE,
     covering,
@@ -64,6 +66,8 @@ from graphopt.rocm.tables import Gemm
 _FLOAT8_TYPES = {OCP: "tl.float8e4nv", FNUZ: "tl.float8e4b8"}
 _MOST_PRODUCTS = 2
 _SIDES = (128, 64, 32, 16, 256)
+_MOST_FRAGMENT_WORDS = 24
+_SPLITS = (1, 2, 3, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,15 @@ class GemmProblem(MatrixProblem):
     """If scales change along k, each holds for this many terms, and no step may be longer."""
 
     @property
+    def accumulators(self) -> int:
+        return self.products + bool(self.block)
+
+    @property
     def flops(self) -> Size:
         return 2 * self.products * self.batch * self.m * self.n * self.k
 
 
-class GemmTemplate(Modelled[GemmProblem]):
+class GemmTemplate(Multiplying[GemmProblem]):
     name = "gemm"
     repacks_weights = True
     lean_share = 48
@@ -137,33 +145,54 @@ class GemmTemplate(Modelled[GemmProblem]):
         for m, n, k in itertools.product(_SIDES, _SIDES, (64, 128, 32, 256, 16)):
             m, n = covering(problem.m, m, MATRIX_TILE), covering(problem.n, n, MATRIX_TILE)
             k = covering(problem.k, min(k, problem.block or k), shallowest)
-            if k * problem.element_bytes <= 4 * CACHE_LINE and max(m, n) <= 8 * min(m, n):
-                waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
-                # A narrow tile needs more lanes to load its operands than to multiply them.
-                waves = max(waves, min((m + n) * k // (32 * gpu.wave_size), 4))
-                waves = 1 << waves.bit_length() - 1
-                yield from (Tiles(m, n, k, waves, 2, split) for split in splits(problem.k, k)[:5])
+            if k * problem.element_bytes > 4 * CACHE_LINE or max(m, n) > 8 * min(m, n):
+                continue
+            waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
+            # A narrow tile needs more lanes to load its operands than to multiply them.
+            waves = max(waves, min((m + n) * k // (32 * gpu.wave_size), 4))
+            tiles = Tiles(m, n, k, 1 << waves.bit_length() - 1, 2)
+            if m * n >= 128 * 128 and problem.element_bytes <= 2 and gpu.is_cdna:
+                is_packed = m * n == 128 * 128 and k * problem.element_bytes >= CACHE_LINE
+                tiles = tiles._replace(waves_per_simd=2, k_pack=1 + is_packed)
+            yield from (tiles._replace(split=x) for x in splits(problem.k, k, _SPLITS))
+            if not gpu.is_cdna and waves == 4 and problem.accumulators * m * n >= 128 * 64:
+                yield tiles._replace(waves=8)  # RDNA's waves have half the lanes to hold the sums.
 
-    def footprint(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> Footprint:
+    def variations(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> Iterator[Tiles]:
+        yield from steered(tiles, gpu, tiles.rows * tiles.columns >= 32 * 32 * tiles.waves)
+
+    def held(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> tuple[float, float, float]:
+        """These are the sums, the operands on their way to LDS, and those read back from it."""
         (m, n, k), lanes = tiles[:3], tiles.waves * gpu.wave_size
-        kept = m * n * (problem.products + bool(problem.block))
-        staged = problem.staged_words((m * k, n * k))
-        if problem.has_instruction(gpu):  # A wave holds its whole rows and columns of the operands.
-            staged += k * (kept * tiles.waves) ** 0.5 * problem.element_bytes / 4
-        else:
-            staged += multiply_add_words(kept, k, lanes)
-        lds_bytes = max((m + n * problem.products) * k * problem.element_bytes, m * n * 2)
-        return Footprint(ADDRESSING_REGISTERS + int((kept + staged) / lanes), lds_bytes)
+        kept, products = m * n * problem.accumulators, m * n * problem.products
+        # A wave holds its whole rows and columns of the operands, but reads large ones in turns.
+        fragments = k * math.sqrt(products * tiles.waves) * problem.element_bytes / 4
+        fragments = min(fragments, _MOST_FRAGMENT_WORDS * lanes)
+        if not problem.has_instruction(gpu):
+            fragments = multiply_add_words(kept, k, lanes)
+        return kept / lanes, problem.staged_words((m * k, n * k)) / lanes, fragments / lanes
+
+    def lds_bytes(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> int:
+        m, n, k = tiles[:3]
+        operands = (m + n * problem.products) * k * problem.element_bytes
+        return operands * (2 if gpu.copies_to_lds and problem.element_bytes < 4 else 1)
 
     def work(self, problem: GemmProblem, tiles: Tiles) -> Work:
         (m, n, k), (left, right) = tiles[:3], problem.loads
+        columns, waves = n * problem.products, min(tiles.waves, m * n // MATRIX_TILE**2)
+        down, across = ceil_div(problem.m, m), ceil_div(problem.n, n)
+        through_lds = m + columns + 2 * math.sqrt(waves * m * columns)
+        rows, others = min(m, problem.m) * left, n * right
         return Work(
-            programs=problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, n) * tiles.split,
+            programs=problem.batch * down * across * tiles.split,
             trips=ceil_div(ceil_div(problem.k, k), tiles.split),
-            loaded=(m * left + n * right) * k * problem.element_bytes,
+            loaded=(rows + others) * k * problem.element_bytes,
             operations=(m + n) * k * problem.operations // 2 + 3 * m * n * bool(problem.block),
-            waves=min(tiles.waves, m * n // MATRIX_TILE**2),
-            flops=2 * m * n * k * problem.products,
+            waves=waves,
+            flops=2 * m * columns * k,
+            lds_traffic=int(through_lds * k * problem.element_bytes),
+            grid=(down, across),
+            left_share=rows / (rows + others),
         )
 
     def split_work(self, problem: GemmProblem) -> tuple[int, int]:
@@ -187,8 +216,7 @@ class GemmTemplate(Modelled[GemmProblem]):
     def emit(self, w: Writer, nest: Group, problem: GemmProblem, tiles: Tiles) -> Dim:
         axes, (rows, columns, depth) = {var.name: var for var in nest.outer}, tiles[:3]
         m, n, loops = axes["m"], axes["n"], nest.loops
-        shares = (axes["batch"], ()), (part_of(tiles), ()), (m, (rows, 1)), (n, (1, columns))
-        programs = w.share_out(*shares)
+        programs = share_out_in_bands(w, [axes["batch"], part_of(tiles)], m, n, (rows, columns))
         length = loops[0].over[0].extent
         step, lanes = (
             Var("step", ceildiv(length, depth)),

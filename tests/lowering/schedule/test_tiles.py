@@ -4,7 +4,7 @@ import pytest
 
 from graphopt.compiler import planner_for
 from graphopt.lowering.schedule.workload import estimate
-from graphopt.lowering.templates.common.roofline import LAUNCH_SECONDS
+from graphopt.lowering.templates.common.calibration import RATES
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU, GPUS
 from tests.lowering.support import assert_kernels_agree, launches_of, plan_of
@@ -40,7 +40,7 @@ def test_a_large_product_fills_the_gpu_with_large_tiles():
 def test_no_estimate_beats_the_roofline_or_an_empty_launch(gpu, sizes):
     for launch in launches_of(product(*sizes), gpu):
         _, seconds, least = estimate(launch, int, gpu)
-        assert seconds > LAUNCH_SECONDS + least
+        assert seconds > RATES.launch_seconds + least
 
 
 def test_a_dynamic_size_gets_tiles_for_each_range():

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from graphopt.lowering.loop_ir.effort import operations
 from graphopt.lowering.loop_ir.expressions import Loop, loads_of
 from graphopt.lowering.loop_ir.tensors import Group
+from graphopt.lowering.templates.common.calibration import registers
+from graphopt.lowering.templates.common.modelled import Modelled
 from graphopt.lowering.templates.common.problem import Problem, condition_count, traffic_of
+from graphopt.lowering.templates.common.roofline import Footprint
 from graphopt.lowering.templates.common.template import Tensors
+from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 
 EXACT = 'input_precision="ieee"'
@@ -27,10 +32,43 @@ class MatrixProblem(Problem):
         """Returns how many registers the operands' tiles, of these sizes, take on their way."""
         # An operand with a prologue is unpacked to a register an element.
         words = 2 if self.operations > 2 else max(self.element_bytes, 2) / 2
+        if self.element_bytes < 4 and not self.operations:
+            words = self.element_bytes / 4
         return sum(count * size for count, size in zip(self.loads, operands)) * words
 
     def has_instruction(self, gpu: Gpu) -> bool:
         return self.element_bytes != 4 or gpu.float32_matrix
+
+
+M = TypeVar("M", bound=MatrixProblem)
+
+
+class Multiplying(Modelled[M]):
+    """Its registers are estimated by weights that were fitted to the compiler's reports."""
+
+    @abstractmethod
+    def held(self, problem: M, tiles: Tiles, gpu: Gpu) -> tuple[float, float, float]:
+        """Returns how many words of each of three kinds a lane holds."""
+
+    @abstractmethod
+    def lds_bytes(self, problem: M, tiles: Tiles, gpu: Gpu) -> int: ...
+
+    def footprint(self, problem: M, tiles: Tiles, gpu: Gpu) -> Footprint:
+        held = self.held(problem, tiles, gpu)
+        return Footprint(registers(self.name, gpu, held), self.lds_bytes(problem, tiles, gpu))
+
+    def register_room(self, tiles: Tiles, gpu: Gpu) -> int:
+        """Beyond half of CDNA's registers, only one wave fits a SIMD."""
+        return 256
+
+
+def steered(tiles: Tiles, gpu: Gpu, has_room_for_32: bool) -> Iterator[Tiles]:
+    """Yields the tiles with each of CDNA's options changed in turn."""
+    if gpu.is_cdna:
+        if has_room_for_32:
+            yield tiles._replace(matrix_side=48 - tiles.matrix_side)
+        yield tiles._replace(k_pack=3 - tiles.k_pack)
+        yield tiles._replace(waves_per_simd=0 if tiles.waves_per_simd else 2)
 
 
 def operand_traits(

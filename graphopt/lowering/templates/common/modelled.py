@@ -18,6 +18,7 @@ from graphopt.lowering.templates.common.roofline import (
     Footprint,
     Work,
     least_seconds,
+    split_penalty,
     split_seconds,
     work_seconds,
 )
@@ -32,6 +33,7 @@ _GAIN_FOR_A_KERNEL = 0.05
 """Another range, which is another kernel to build, must save this share of the time on average."""
 _SAMPLED_SIZES = sorted({round(2 ** (step / 2)) for step in range(50)})
 _SAMPLED_BATCHES = (1, 8)
+_LONG_CONTEXT = 2048
 _LONGEST_SAMPLE_SECONDS = 3e-4
 
 
@@ -50,6 +52,14 @@ class Modelled(Template[P]):
     @abstractmethod
     def work(self, problem: P, tiles: Tiles) -> Work: ...
 
+    def register_room(self, tiles: Tiles, gpu: Gpu) -> int:
+        """A rough estimate leaves some spare, and more for eight waves, which cannot overflow."""
+        return min(gpu.registers * 3 // 4, 256) - 32 * (tiles.waves > 4)
+
+    def variations(self, problem: P, tiles: Tiles, gpu: Gpu) -> Iterable[Tiles]:
+        """Yields relatives that the model cannot tell from these tiles, for a device to time."""
+        return ()
+
     def split_work(self, problem: P) -> tuple[int, int]:
         """Returns how many sums a split shares out, and how many further launches it takes."""
         raise NotImplementedError
@@ -59,10 +69,8 @@ class Modelled(Template[P]):
         found = list(dict.fromkeys(self.tilings(problem, gpu)))
 
         def load(tiles: Tiles) -> float:
-            # The estimate is rough, and beyond half of CDNA's registers only one wave fits a SIMD.
-            room = min(gpu.registers * 3 // 4, 256) - 32 * (tiles.waves > 4)
             registers, lds_bytes = self.footprint(problem, tiles, gpu)
-            return max(registers / room, lds_bytes / gpu.lds_bytes)
+            return max(registers / self.register_room(tiles, gpu), lds_bytes / gpu.lds_bytes)
 
         return [tiles for tiles in found if load(tiles) <= 1] or [min(found, key=load)]
 
@@ -79,7 +87,9 @@ class Modelled(Template[P]):
         if tiles.split == 1:
             return first
         sums, further = self.split_work(problem)
-        return split_seconds(problem, first, sums * tiles.split, further, gpu)
+        parts = sums * tiles.split
+        seconds = split_seconds(problem, first, parts, further, gpu)
+        return seconds * split_penalty(problem, parts, gpu)
 
     def choices(self, problem: P, gpu: Gpu, refused: frozenset[Tiles]) -> tuple[Choice, ...]:
         return _best_ranges(self, problem, gpu, refused)
@@ -141,6 +151,7 @@ def _at(problem: P, size: int, batch: int) -> P:
     """Sizes that are only in the first extent, and not in the measure, are at `batch`."""
     batches = symbols_of(problem.sizes[0]) - symbols_of(problem.measure)
     given = frozenset((symbol, batch) for symbol in batches)
+    given |= {(symbol, _LONG_CONTEXT) for symbol in problem.context - batches}
     return problem.at(lambda dim: max(typical(dim, size, given=given), 1))
 
 

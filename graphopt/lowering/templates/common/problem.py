@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeAlias
 
 from graphopt.ir.symbolic.dims import minimum
-from graphopt.ir.symbolic.polynomial import Dim, product, total
+from graphopt.ir.symbolic.polynomial import Atom, Dim, product, total
 from graphopt.lowering.loop_ir.expressions import Scalar, loads_of, loop_vars
 from graphopt.lowering.loop_ir.indexing import extents
 from graphopt.lowering.loop_ir.tensors import Group, Tensor
@@ -36,6 +36,11 @@ class Problem:
         first, *others = self.sizes or (1,)
         dynamic = [size for size in others if not isinstance(size, int)]
         return product(dynamic) if dynamic else first
+
+    @property
+    def context(self) -> frozenset[Atom]:
+        """These sizes may be long however small the measure is, as a cache of keys is."""
+        return frozenset()
 
     @property
     def flops(self) -> Size:

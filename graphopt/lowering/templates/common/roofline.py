@@ -9,20 +9,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphopt.ir.symbolic.polynomial import ceil_div
+from graphopt.lowering.templates.common.calibration import RATES, Rates
 from graphopt.lowering.templates.common.problem import Problem
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 
-# The best that AMD's tuned GEMMs (aiter) reach on an MI300X: 3.0 µs, 3.6 TB/s and 1268 TFLOPS.
-LAUNCH_SECONDS = 3.0e-6
-_BANDWIDTH_REACHED = 3.6 / 5.3
-_FLOPS_REACHED = 1268 / 2615
-# Assumed for every GPU: about 2 GHz, with 32 bytes from the caches and 64 lanes in each cycle.
-_UNIT_BYTES_A_SECOND = 64e9
-_UNIT_OPERATIONS_A_SECOND = 128e9
-LOAD_SECONDS = 0.6e-6
-_TRIP_SECONDS = 0.03e-6
 SIMDS, _WAVES_ON_A_SIMD = 4, 8
+BAND_ROWS = 4
+"""A product's tiles run in bands of so many rows."""
+_UNIT_OPERATIONS_A_SECOND = 128e9
+"""This is 64 lanes at about 2 GHz."""
 _OVERLAP_MISSED = 0.1
 _PARTIAL_BYTES = 4
 _SHARE_FOR_PARTIALS = 1 / 8
@@ -42,6 +38,12 @@ class Work(NamedTuple):
     waves: int
     """This many of a program's waves have something to compute."""
     flops: int = 0
+    lds_traffic: int = 0
+    """The operands of matrix instructions are written there, and read by each wave."""
+    grid: tuple[int, int] = (1, 1)
+    """A product has so many tiles down and across. Those of a row or a column share an operand."""
+    left_share: float = 0
+    """This share of `loaded` is the operand that a row of tiles has in common."""
 
 
 class Footprint(NamedTuple):
@@ -57,31 +59,52 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
 
 def traffic_seconds(problem: Problem, gpu: Gpu) -> float:
     """Estimates a launch of which only the traffic is known."""
-    return LAUNCH_SECONDS + LOAD_SECONDS + _streaming_seconds(problem.traffic, gpu)
+    return RATES.launch_seconds + RATES.load_seconds + _streaming(problem.traffic, gpu, RATES)
 
 
-def work_seconds(problem: Problem, tiles: Tiles, work: Work, needs: Footprint, gpu: Gpu) -> float:
+def work_seconds(
+    problem: Problem, tiles: Tiles, work: Work, needs: Footprint, gpu: Gpu, rates: Rates = RATES
+) -> float:
     each_unit = ceil_div(work.programs, gpu.compute_units)
     together = max(min(each_unit, _residency(tiles, needs, gpu)), 1)
-    computing = work.operations / _UNIT_OPERATIONS_A_SECOND
+    waves_per_simd = together * work.waves / SIMDS
+    computing, missed = work.operations / _UNIT_OPERATIONS_A_SECOND, _OVERLAP_MISSED
+    memory = _streaming(problem.traffic, gpu, rates)
     if work.flops:
         rate = gpu.peak_flops(problem.element_bytes) / gpu.compute_units
-        computing += work.flops / (rate * _FLOPS_REACHED)
-    computing /= min(together * work.waves / SIMDS, 1)
-    trip = _overlapped(computing, work.loaded / _UNIT_BYTES_A_SECOND) + _TRIP_SECONDS
-    waiting = LOAD_SECONDS / (together * tiles.stages)
+        computing += work.flops / (rate * rates.matrix_rate_reached)
+        missed = rates.missed_in_pairs if waves_per_simd >= 2 else rates.missed_alone
+        refetched = max(_bytes_beyond_l2(work, together, gpu) - problem.traffic, 0)
+        memory += _streaming(refetched, gpu, rates) / rates.refetch_gain
+    computing /= min(waves_per_simd, 1)
+    parts = computing, work.loaded / rates.unit_bytes, work.lds_traffic / rates.lds_bytes
+    trip = max(parts) + missed * (sum(parts) - max(parts)) + rates.trip_seconds
+    waiting = rates.load_seconds / (together * tiles.stages)
     busiest = each_unit * work.trips * _overlapped(trip, waiting)
-    return LAUNCH_SECONDS + _overlapped(busiest, _streaming_seconds(problem.traffic, gpu))
+    return rates.launch_seconds + _overlapped(busiest, memory)
 
 
-def split_seconds(problem: Problem, first: float, parts: int, further: int, gpu: Gpu) -> float:
+def split_seconds(
+    problem: Problem, first: float, parts: int, further: int, gpu: Gpu, rates: Rates = RATES
+) -> float:
     """Adds `further` launches, and the traffic of the sums' `parts`, to the first one's time."""
-    partials = _PARTIAL_BYTES * parts
-    total = (
-        first + further * (LAUNCH_SECONDS + LOAD_SECONDS) + _streaming_seconds(2 * partials, gpu)
-    )
-    work = max(problem.traffic, _multiplying_seconds(problem, gpu) / _FLOPS_REACHED * gpu.bandwidth)
-    return total * max(partials / (work * _SHARE_FOR_PARTIALS), 1)
+    launches = further * (rates.launch_seconds + rates.load_seconds)
+    return first + launches + _streaming(2 * _PARTIAL_BYTES * parts, gpu, rates)
+
+
+def split_penalty(problem: Problem, parts: int, gpu: Gpu) -> float:
+    work = max(problem.traffic, 2 * _multiplying_seconds(problem, gpu) * gpu.bandwidth)
+    return max(_PARTIAL_BYTES * parts / (work * _SHARE_FOR_PARTIALS), 1)
+
+
+def _bytes_beyond_l2(work: Work, together: int, gpu: Gpu) -> float:
+    """The tiles that run on one die at a time form a patch, which fetches each operand once."""
+    down, across = work.grid
+    patch = max(min(work.programs, gpu.compute_units * together) / gpu.dies, 1)
+    height = min(down, patch, max(BAND_ROWS, patch / across))
+    width = min(across, patch / height)
+    missing = work.left_share / width + (1 - work.left_share) / height
+    return work.programs * work.trips * work.loaded * missing
 
 
 def _residency(tiles: Tiles, needs: Footprint, gpu: Gpu) -> int:
@@ -95,8 +118,8 @@ def _multiplying_seconds(problem: Problem, gpu: Gpu) -> float:
     return flops and flops / gpu.peak_flops(problem.element_bytes)
 
 
-def _streaming_seconds(count: int, gpu: Gpu) -> float:
-    return count / (gpu.bandwidth * _BANDWIDTH_REACHED)
+def _streaming(count: float, gpu: Gpu, rates: Rates) -> float:
+    return count / (gpu.bandwidth * rates.bandwidth_reached)
 
 
 def _overlapped(a: float, b: float) -> float:

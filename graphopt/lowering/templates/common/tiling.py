@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphopt.ir.symbolic.polynomial import Dim
@@ -32,9 +33,9 @@ def covering(size: Dim, most: int = 1 << 16, least: int = 1) -> int:
     return max(min(enough, most), least)
 
 
-def splits(length: Dim, step: int) -> list[int]:
+def splits(length: Dim, step: int, shares: Sequence[int] = _SPLITS) -> list[int]:
     """Returns the numbers of programs that can share a sum of that length, in such steps."""
-    return [n for n in _SPLITS if n == 1 or not isinstance(length, int) or n * step <= length]
+    return [n for n in shares if n == 1 or not isinstance(length, int) or n * step <= length]
 
 
 def trimmed(rows: int, columns: int, waves: int, each: int, gpu: Gpu) -> Tiles:

@@ -1,0 +1,51 @@
+"""The cost model's fitted constants. `benchmarks/cost_model.py` fits them, and says how well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphopt.rocm.gpus import Gpu
+
+
+class Rates(NamedTuple):
+    """The defaults come from data sheets and AMD's guides. The fit starts from them."""
+
+    launch_seconds: float = 3.0e-6
+    bandwidth_reached: float = 0.68
+    """This is the share of the memory's peak that a kernel gets."""
+    refetch_gain: float = 2.5
+    """What misses L2 after its first use comes this much faster, from the Infinity Cache."""
+    unit_bytes: float = 64e9
+    """One compute unit gets so many a second from L2."""
+    lds_bytes: float = 256e9
+    matrix_rate_reached: float = 0.75
+    missed_alone: float = 0.8
+    """One wave on a SIMD fails to hide this share of its loads behind its products."""
+    missed_in_pairs: float = 0.5
+    load_seconds: float = 0.6e-6
+    trip_seconds: float = 0.03e-6
+
+
+RATES = Rates(3.52e-6, 0.721, 2.73, 97.3e9, 281e9, 0.682, 0.54, 0.371, 0.526e-6, 0.0338e-6)
+"""These are fitted to the times of AMD's tuned 8-bit GEMMs, each with the tiles that it names.
+
+The fit is least squares on the logarithms, with a weak pull towards the defaults. No kernel of ours
+was timed, and other GPUs are assumed to have the same rates.
+"""
+
+_REGISTERS = {
+    ("gemm", 64): (9.49, 0.8, 0.34, 4.26),
+    ("gemm", 32): (60.95, 1.17, 0.69, 0.0),
+    ("attention", 64): (4.79, 1.32, 3.7, 0.76),
+    ("attention", 32): (0.0, 2.07, 3.11, 0.14),
+}
+"""A lane needs a base, and so many for each of its template's `held` words, by the wave's size.
+
+These are fitted to what Triton 3.9 reports for gfx942 and gfx1100, by least relative error.
+"""
+
+
+def registers(template: str, gpu: Gpu, held: Sequence[float]) -> int:
+    base, *each = _REGISTERS[template, gpu.wave_size]
+    return int(base + sum(weight * words for weight, words in zip(each, held)))
