@@ -154,7 +154,7 @@ def plan_for(model: ir.Model, launcher: Launcher, settings: Settings) -> Plan:
 
 
 def plan_with(planner: Planner, launcher: Launcher, settings: Settings) -> Plan:
-    return planner.plan(launcher.gpu, launcher.fits, settings.tuned())
+    return planner.plan(launcher.gpu, launcher.fits, settings.tuned(), launcher.order)
 
 
 def announce_fallbacks(plan: Plan) -> dict[str, int]:

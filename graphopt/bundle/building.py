@@ -99,14 +99,7 @@ def build_bundle(
 def fitting_plans(
     planner: Planner, gpus: Sequence[Gpu], tuned: Table, pool: CompilePool
 ) -> list[Plan]:
-    """Most kernels fit, so all are compiled at once. If one does not, its plan is made again."""
-    drafts = [planner.plan(gpu, pool.order, tuned) for gpu in gpus]
-    return [
-        draft
-        if all(pool.fits(kernel, draft.gpu) for kernel in draft.kernels.values())
-        else planner.plan(draft.gpu, pool.fits, tuned)
-        for draft in drafts
-    ]
+    return [planner.plan(gpu, pool.fits, tuned, pool.order_all) for gpu in gpus]
 
 
 class _Contents:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from graphopt.lowering.fusion.batching import batch_groups, hoist_checks
 from graphopt.lowering.fusion.horizontal import merge_groups
 from graphopt.lowering.fusion.vertical import grow_groups
 from graphopt.lowering.schedule.layout import choose_layouts
+from graphopt.lowering.schedule.operands import Kernels, copy_fixed_operands
 from graphopt.lowering.schedule.planner import Planner
 from graphopt.lowering.templates import template_for
 
@@ -26,14 +28,15 @@ def lower(model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> Pl
     groups = merge_groups(groups, stored, rounds)
     groups = hoist_checks(groups)
     weights = {number for number, buffer in graph.given.items() if buffer.storage == "weight"}
-    tensors = choose_layouts(
-        groups, graph.tensors, weights, stored | (graph.given.keys() - weights)
-    )
-    nests = [template_for(group).nest(group, tensors) for group in groups]
+    fixed = stored | (graph.given.keys() - weights)
+    kernels = copy_fixed_operands(Kernels(groups, graph.tensors, graph.given, rounds), fixed)
+    tensors = choose_layouts(kernels.groups, kernels.tensors, weights, fixed)
+    nests = [template_for(group).nest(group, tensors) for group in kernels.groups]
+    kernels = replace(kernels, groups=nests, tensors=tensors)
     fallbacks = {
         round_: fallback_step(model, graph.facts, partition)
         for round_, partition in graph.partitions.items()
         if partition.outputs
     }
     bodies = {node: [lower(model, body, {}) for body in node.bodies] for node in graph.host_nodes}
-    return Planner(graph, tensors, nests, shared, fallbacks, bodies)
+    return Planner(graph, kernels, shared, fallbacks, bodies)

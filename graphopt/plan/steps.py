@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -93,13 +93,17 @@ class Schedule(NamedTuple):
     row: Row | None = None
     """This is the tuned table's, if it chose the tiles."""
 
+    @property
+    def tiles(self) -> Tiles:
+        return next(x.tiles for x in self.launches if not x.kernel.name.endswith("_prepare"))
+
 
 @dataclass(frozen=True)
 class KernelStep:
     """This step computes one fused group of nodes."""
 
     general: Launch
-    """This launch is right for any alignment and any size."""
+    """This launch is right for any size, and for any alignment of the caller's tensors."""
     schedules: tuple[Schedule, ...]
     """These need every buffer aligned to ALIGNMENT, `small` below SMALL_LIMIT, and a flat grid."""
     measure: Dim
@@ -129,6 +133,10 @@ class KernelStep:
     def writes(self) -> tuple[int, ...]:
         """These include the workspaces of split sums."""
         return tuple(dict.fromkeys(buffer for x in self.launches for buffer in x.writes))
+
+    def with_launches(self, change: Callable[[Launch], Launch]) -> KernelStep:
+        schedules = (x._replace(launches=tuple(map(change, x.launches))) for x in self.schedules)
+        return replace(self, general=change(self.general), schedules=tuple(schedules))
 
     def pick(self, size: Callable[[Dim], int], *, aligned: bool = True) -> tuple[Launch, ...]:
         if aligned and self.schedules and all(size(count) < SMALL_LIMIT for count in self.small):

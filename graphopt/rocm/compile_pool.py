@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Self
@@ -22,9 +23,10 @@ _PROGRESS_SECONDS = 0.2
 class CompilePool:
     def __init__(self, jobs: int | None = None) -> None:
         """By default, it starts a process for each core that this one may use."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(min(jobs or cores, _MOST_JOBS), context, _serve_parent)
+        self._pool = ProcessPoolExecutor(
+            min(jobs or usable_cores(), _MOST_JOBS), context, _serve_parent
+        )
         self._orders: dict[tuple[str, str], Future[Built]] = {}
         self._refused: dict[Gpu, set[str]] = {}
 
@@ -34,11 +36,14 @@ class CompilePool:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def order(self, kernel: Kernel, gpu: Gpu) -> bool:
-        """Starts to compile the kernel. As a verdict, it hopes that the kernel fits."""
+    def order(self, kernel: Kernel, gpu: Gpu) -> None:
+        """Starts to compile the kernel."""
         if (kernel.name, gpu.arch) not in self._orders:
             self._orders[kernel.name, gpu.arch] = self._pool.submit(build, kernel, gpu)
-        return True
+
+    def order_all(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
+        for kernel in kernels:
+            self.order(kernel, gpu)
 
     def built(self, kernel: Kernel, gpu: Gpu) -> Built:
         try:
@@ -61,6 +66,10 @@ class CompilePool:
 
     def refused(self, gpu: Gpu) -> list[str]:
         return sorted(self._refused.get(gpu, ()))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 
 
 def _serve_parent() -> None:

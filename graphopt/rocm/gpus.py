@@ -52,6 +52,11 @@ class Gpu:
         return self.arch == "gfx950" or self.backend == "cuda"
 
     @property
+    def rounds_to_bfloat16(self) -> bool:
+        """If so, one instruction does that."""
+        return self.arch == "gfx950" or self.backend == "cuda"
+
+    @property
     def dies(self) -> int:
         """Each has an L2 cache of its own, and they take a launch's workgroups in turn."""
         units = self.compute_units

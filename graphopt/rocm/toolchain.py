@@ -57,6 +57,11 @@ class Kernel:
     """
     hints: Hints = field(default_factory=Hints)
 
+    @property
+    def is_general(self) -> bool:
+        """If so, it runs only for misaligned tensors or at sizes beyond 2 GiB."""
+        return self.name.endswith("_general")
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -164,6 +169,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Any:
 def _options(kernel: Kernel, gpu: Gpu) -> dict[str, object]:
     options: dict[str, object] = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
     options["enable_fp_fusion"] = False  # lowering/emit/arithmetic.py says why.
+    options["sanitize_overflow"] = False  # Its checks are made, and then dropped unless debugging.
     if gpu.backend == "cuda":  # The math library would take subnormals for zero.
         options["enable_reflect_ftz"] = False
     if gpu.is_cdna:

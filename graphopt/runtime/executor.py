@@ -322,7 +322,9 @@ class Executor:
         if buffer.dtype not in KERNEL_TYPES and buffer.dtype not in FLOAT8S:
             return value
         value = to_torch(value, self.launcher.device)
-        return (value if buffer.layout is None else value.permute(buffer.layout)).contiguous()
+        value = (value if buffer.layout is None else value.permute(buffer.layout)).contiguous()
+        is_misaligned = buffer.storage != "input" and value.data_ptr() % ALIGNMENT
+        return value.clone() if is_misaligned else value  # Only an input's kernels allow for that.
 
     def _in_graph_order(self, number: int, value: Any) -> Any:
         layout = self.plan.buffers[number].layout

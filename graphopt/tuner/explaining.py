@@ -22,7 +22,7 @@ def explain(plan: Plan, tuned: Table, sizes: Sequence[int]) -> list[Explanation]
     for case, step in products_of(plan, sizes):
         schedule = step.schedule_for(case.m)
         reason = _reason(case, schedule, tuned)
-        found.append(Explanation(case, schedule.launches[0].tiles, reason))
+        found.append(Explanation(case, schedule.tiles, reason))
     return list(dict.fromkeys(found))
 
 

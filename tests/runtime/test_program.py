@@ -95,10 +95,11 @@ def test_a_broken_promise_selects_the_general_kernel(monkeypatch):
     assert all(torch.equal(result["y"], 2 * aligned) for result in results)
 
 
-def test_a_tensor_that_is_sure_to_pass_2_gib_has_only_the_general_kernel():
+def test_a_tensor_that_is_sure_to_pass_2_gib_has_wide_indices_and_is_still_aligned():
     (step,) = plan_of(parse("(float[65536, 65536] x) => (y) { y = Neg(x) }")).kernel_steps
-    assert not step.schedules
-    assert "tl.int64" in step.general.kernel.source
+    (launch,) = step.pick(int)
+    assert launch.kernel.promises
+    assert "tl.int64" in launch.kernel.source
 
 
 def test_an_index_past_32_bits_is_computed_in_64(compiled):

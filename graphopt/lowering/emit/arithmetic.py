@@ -10,7 +10,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphopt.ir.dtypes import DOUBLE
+from graphopt.lowering.emit.source import Term, built
+from graphopt.lowering.emit.spelling import storage_type
 from graphopt.lowering.loop_ir.effort import LIBRARY_FUNCTIONS
+from graphopt.rocm.gpus import Gpu
 
 _CORRECTLY_ROUNDED = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 """In float32, Triton's `/` is approximate on NVIDIA's GPUs, and its `sqrt` on all of them."""
@@ -31,3 +34,16 @@ def multiply_add(a: object, b: object, total: object) -> str:
     The product must lie inside one operator, so that nothing else can read it.
     """
     return f"tl.fma({a}, {b}, {total})"
+
+
+def quickly_narrowed(x: Term, dtype: ir.DataType, gpu: Gpu) -> Term:
+    """Rounds the float32 `x` to even, inside a hot loop.
+
+    Where no instruction does that for bfloat16, Triton's code also looks after a NaN whose low bits
+    would carry. This does not, so such a NaN must not occur, or must reach the result otherwise.
+    """
+    if dtype != ir.DataType.BFLOAT16 or gpu.rounds_to_bfloat16:
+        return built(f"{x}.to({storage_type(dtype)})", x)
+    bits = f"{x}.to(tl.int32, bitcast=True)"
+    upper = f"(({bits} + ({bits} >> 16 & 1) + 0x7FFF) >> 16).to(tl.int16)"
+    return built(f"{upper}.to(tl.bfloat16, bitcast=True)", x)

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 
 from graphopt.ir.dtypes import INT64
@@ -26,12 +27,15 @@ from graphopt.lowering.loop_ir.scalars import cast
 
 Tile = tuple[int, ...]
 """This is the shape of a variable's values: (), (n,), or (n, 1) down and (1, n) across."""
+VARIABLE, COUNT = "§", "¶"
+"""These follow the numbers that may become arguments, so that layers can share a kernel."""
 
 
 class IndexWriter(SourceText, ABC):
-    def __init__(self, *, wide: bool) -> None:
-        """`wide` computes indices in 64 bits."""
+    def __init__(self, *, wide: bool, is_thrifty: bool) -> None:
+        """`wide` computes indices in 64 bits. `is_thrifty` spells like layers more alike."""
         super().__init__()
+        self._is_thrifty = is_thrifty
         self.wide, self.index_type = wide, "tl.int64" if wide else "tl.int32"
         self._widening = ".to(tl.int64)" if wide else ""
         self.sizes: dict[Dim, str] = {}
@@ -49,9 +53,9 @@ class IndexWriter(SourceText, ABC):
         for place, (var, tile) in enumerate(axes):
             which, faster = "program", product(counts[place + 1 :])
             if faster not in (0, 1):
-                which += f" // {self.index(faster)}"
+                which += f" // {self.count(faster)}"
             if counts[place] != 0 and product(counts[:place]) != 1:
-                which += f" % {self.index(counts[place])}"
+                which += f" % {self.count(counts[place])}"
             if tile:
                 self.bind_tile(var, tile, None if counts[place] == 1 else which)
             elif var.extent != 1:
@@ -112,6 +116,12 @@ class IndexWriter(SourceText, ABC):
         groups = [list(like) for _, like in groupby(terms, lambda term: term.shape)] or [[]]
         return _sum([*groups[0], *(_sum(like) if like[1:] else like[0] for like in groups[1:])])
 
+    def count(self, dim: Dim) -> Term:
+        """Writes a number of programs or of trips, whose alignment does not matter."""
+        if isinstance(dim, int):
+            return Term(f"{dim}{COUNT}")
+        return self.size(dim) if is_invariant(dim) else self.index(dim)
+
     def condition(self, dim: Dim) -> Term:
         """Says whether `dim` is not negative.
 
@@ -137,15 +147,20 @@ class IndexWriter(SourceText, ABC):
         return self.let("mask", built(" & ".join(map(str, parts)), *parts))
 
     def _product(self, monomial: tuple[Atom, ...], factor: int) -> Term:
-        factors = sorted(map(self._atom, monomial), key=lambda term: term.shape, reverse=True)
-        texts = [*map(str, factors), *[str(abs(factor))] * (abs(factor) != 1 or not factors)]
+        # The host multiplies the sizes. The number stays, since it tells Triton of alignment.
+        sizes = tuple(atom for atom in monomial if is_invariant(Expr.of(atom)))
+        factors = [self._atom(atom) for atom in monomial if atom not in sizes]
+        factors.sort(key=lambda term: term.shape, reverse=True)
+        hosts = abs(factor) if sizes and self._is_thrifty and factor % 4 else 1
+        factors += [self.size(Expr([(sizes, hosts)]))] if sizes else []
+        factor //= hosts
+        number = f"{abs(factor)}{VARIABLE * (abs(factor) > 1)}"
+        texts = [*map(str, factors), *[number] * (abs(factor) != 1 or not factors)]
         return built(f"{'-' * (factor < 0)}{' * '.join(texts)}", *factors)
 
     def _atom(self, atom: Atom) -> Term:
         if known := self.find(atom):
             return known
-        if is_invariant(Expr.of(atom)):
-            return self.size(Expr.of(atom))
         term = self._kept_inside(atom) if isinstance(atom, Indirect) else self._operation(atom)
         return self.define(atom, self.let("i", term))
 
@@ -163,12 +178,26 @@ class IndexWriter(SourceText, ABC):
         a, b = map(self.index, atom.args)
         if atom.function in (dims.minimum, dims.maximum):
             return built(f"tl.{atom.function.__name__}({_unbracketed(a)}, {_unbracketed(b)})", a, b)
+        if a.shape:  # Only a division by a constant is cheap enough for every element or trip.
+            is_seldom = len(a.shape) == 2 and min(a.shape) == 1 and a.level == 0
+            b = b if self._is_thrifty and is_seldom else fixed(b)
+        elif isinstance(atom.args[1], int):
+            b = self.count(atom.args[1])
         divides = atom.function is dims.floordiv
         if is_nonnegative(atom.args[0]):
             return built(f"{a} {'//' if divides else '%'} {b}", a, b)
         a = self.let("i", _unbracketed(a))
         remainder = f"({a} % {b} + {b}) % {b}"  # Triton rounds towards zero.
         return built(f"({a} - {remainder}) // {b}" if divides else remainder, a, b)
+
+
+def unmarked(text: str) -> str:
+    return text.replace(VARIABLE, "").replace(COUNT, "")
+
+
+def fixed(term: Term) -> Term:
+    """Returns the term with numbers that stay constants in every kernel."""
+    return replace(term, text=unmarked(term.text))
 
 
 def _sum(terms: list[Term]) -> Term:

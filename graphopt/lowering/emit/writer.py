@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from graphopt.ir.dtypes import BOOL, HALVES
+from graphopt.ir.symbolic.dims import floordiv
 from graphopt.ir.symbolic.polynomial import Dim, product
 from graphopt.lowering.emit.arithmetic import float_function, multiply_add
-from graphopt.lowering.emit.indices import IndexWriter, Tile
+from graphopt.lowering.emit.indices import IndexWriter, Tile, fixed
 from graphopt.lowering.emit.source import Term, built
 from graphopt.lowering.emit.spelling import (
     combined,
@@ -55,11 +56,18 @@ _INFIX = {
 
 class Writer(IndexWriter):
     def __init__(
-        self, tensors: Mapping[int, Tensor], streamed: Collection[int], gpu: Gpu, *, wide: bool
+        self,
+        tensors: Mapping[int, Tensor],
+        streamed: Collection[int],
+        gpu: Gpu,
+        *,
+        wide: bool,
+        aligned: bool,
+        is_thrifty: bool,
     ) -> None:
-        """The `streamed` tensors bypass the caches."""
-        super().__init__(wide=wide)
-        self._tensors, self._streamed, self.gpu = tensors, streamed, gpu
+        """The `streamed` tensors bypass the caches. `aligned` says that all pointers are."""
+        super().__init__(wide=wide, is_thrifty=is_thrifty)
+        self.tensors, self._streamed, self.gpu, self.aligned = tensors, streamed, gpu, aligned
         self.reads: dict[int, str] = {}
         self.writes: dict[int, str] = {}
         self.on_loop: Callable[[Loop], Term] | None = None
@@ -101,7 +109,7 @@ class Writer(IndexWriter):
         return self.let(stem, term)
 
     def store(self, store: Store, axes: Sequence[Var]) -> None:
-        tensor = self._tensors[store.tensor]
+        tensor = self.tensors[store.tensor]
         pointer = self.writes.setdefault(tensor.id, f"out{len(self.writes)}")
         if product(tensor.shape) == 0:
             return
@@ -186,8 +194,8 @@ class Writer(IndexWriter):
         tap, total = window.tap, self.fresh(window.op)
         level = max((term.level for var in window.free if (term := self.find(var))), default=0)
         short = isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED
-        how = "tl.static_range" if short else "range"
-        with self.outside(level), self.loop(tap, 0, self.index(tap.extent), how):
+        how, stop = "tl.static_range" if short else "range", self.index(tap.extent)
+        with self.outside(level), self.loop(tap, 0, fixed(stop) if short else stop, how):
             term = self._with_term(window, total)
             self.line(f"{total} = {term}")
             start = full(term.shape, neutral(window.op, window.dtype), window.dtype)
@@ -219,16 +227,26 @@ class Writer(IndexWriter):
                 self.line(f"{left} -= {left} // 2")
         return Term(found, around.level, around.shape)
 
+    def load_words(self, first_byte: Load) -> Term:
+        """Loads the 32 bits that begin at this byte, whose offset must be a multiple of four."""
+        pointer = self.reads.setdefault(first_byte.tensor, f"in{len(self.reads)}")
+        words = self.let("words", Term(f"{pointer}.to(tl.pointer_type(tl.int32))"))
+        offset = self.tensors[first_byte.tensor].offset(first_byte.index)
+        return self._load_at(first_byte, str(words), floordiv(offset, 4))
+
     def _load(self, load: Load) -> Term:
         """Loads the value as it lies in memory, and zero where it is masked."""
-        tensor = self._tensors[load.tensor]
+        tensor = self.tensors[load.tensor]
         if product(tensor.shape) == 0:
             return self.let("v", Term(f"tl.zeros([], {storage_type(load.dtype)})"))
         pointer = self.reads.setdefault(tensor.id, f"in{len(self.reads)}")
+        return self._load_at(load, pointer, tensor.offset(load.index))
+
+    def _load_at(self, load: Load, pointer: str, offset: Dim) -> Term:
         mask = self.conjunction([*self.in_range(*load.free), *map(self.condition, load.where)])
-        address = self._address(pointer, tensor.offset(load.index), *filter(None, [mask]))
+        address = self._address(pointer, offset, *filter(None, [mask]))
         options = f", mask={mask}, other=0" if mask else ""
-        options += ', cache_modifier=".cg"' * (tensor.id in self._streamed)
+        options += ', cache_modifier=".cg"' * (load.tensor in self._streamed)
         return self.let("v", built(f"tl.load({address}{options})", address))
 
 

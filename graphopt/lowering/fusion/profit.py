@@ -56,7 +56,7 @@ class Profit:
         return repeated if work > CHEAP else None
 
     def _estimate(self, tensor: Tensor) -> None:
-        if tensor.body is None or tensor.scatter is not None:
+        if tensor.body is None or tensor.scatter is not None or tensor.is_stored:
             return
         if tensor.loop is not None:
             self._follows[tensor.id] = tensor

@@ -101,6 +101,8 @@ def grow_groups(order: Sequence[Tensor], stored: Collection[int]) -> list[Group]
             reason: str | None = "it comes with its own kernel"
         elif tensor.id in stored:
             reason = "it is an output, or a step on the host reads it"
+        elif tensor.is_stored:
+            reason = "its readers need it in this form"
         else:
             reason = _why_illegal(tensor, readers) or _why_unprofitable(tensor, readers, profit)
         if reason is None:

@@ -20,8 +20,10 @@ LIBRARY_FUNCTIONS = frozenset(
 
 CHEAP = 8
 """This many operations on an element take about as long as storing it and reading it back."""
+WORTH_A_COPY = 256
+"""An operand whose elements each take part in so many products is worth a pass that prepares it."""
 _COSTLY_OPS = LIBRARY_FUNCTIONS - {"nearbyint"} | {"softmax_exp"}
-_LONGEST_RESIDENT = 8192
+LONGEST_RESIDENT = 8192
 REPEATED_WINDOW = "each pass over a long row would run its window again"
 
 
@@ -44,4 +46,4 @@ def is_long(row: Sequence[Var]) -> bool:
     """Says whether a row may not fit the registers,
     so that each pass computes its elements anew.
     """
-    return not at_most(product(extents(row)), _LONGEST_RESIDENT)
+    return not at_most(product(extents(row)), LONGEST_RESIDENT)

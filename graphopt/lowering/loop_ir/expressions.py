@@ -284,7 +284,7 @@ def rewrite(
 
     def rebuild(scalar: Scalar) -> Scalar:
         match scalar:
-            case _ if parts and scalar in parts:
+            case _ if parts and parts.get(scalar, scalar) != scalar:
                 return visit(parts[scalar])
             case Load(dtype, tensor, index, own):
                 return load_where(dtype, tensor, dims(*index), (*dims(*own), *where))

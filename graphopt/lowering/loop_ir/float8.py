@@ -9,9 +9,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from graphopt.ir.dtypes import FLOAT, FLOAT8S, FNUZ, INT32, OCP
+from graphopt.ir.io import weights
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir.expressions import Loop, Scalar
 from graphopt.rocm.gpus import Gpu
@@ -73,19 +75,41 @@ def encoded(x: Scalar, dtype: ir.DataType, *, saturate: bool, opset: int) -> Sca
     return s.bitcast(s.cast(code, _BYTE), dtype)
 
 
+def operand_type(dot: Loop, gpu: Gpu) -> ir.DataType:
+    """Returns the type in which the GPU multiplies these operands. bfloat16 holds them all."""
+    if gpu.float8 is None or not {x.dtype for x in dot.args[:2]} <= {OCP, FNUZ}:
+        return ir.DataType.BFLOAT16
+    return FNUZ if gpu.float8 == "fnuz" else OCP
+
+
+def converted(x: Scalar, dtype: ir.DataType) -> Scalar:
+    """Returns `x` in an `operand_type`. As FNUZ it has half the value, which `rescaled` undoes."""
+    if x.dtype == dtype:
+        return x
+    if dtype not in FLOAT8S:
+        return s.cast(decoded(x), dtype)
+    convert = _halved_fnuz if dtype == FNUZ else _rounded_ocp
+    return s.bitcast(convert(s.bitcast(x, _BYTE)), dtype)
+
+
+def converted_weight(tensor: weights.Tensor, dtype: ir.DataType) -> weights.Tensor:
+    """Does for a constant what `converted` does in a kernel."""
+    values = np.arange(256, dtype=np.uint8).view(tensor.dtype.numpy()).astype(np.float32)
+    table = (values / 2 if dtype == FNUZ else values).astype(dtype.numpy())
+    return weights.derive(
+        lambda x: table[x.view(np.uint8)], [tensor], dtype, weights.dims_of(tensor)
+    )
+
+
+def rescaled(dot: Loop, with_converted: Loop) -> Scalar:
+    pairs = zip(dot.args, with_converted.args)
+    return s.scaled(with_converted, 2 ** sum((a.dtype, b.dtype) == (OCP, FNUZ) for a, b in pairs))
+
+
 def native_product(dot: Loop, gpu: Gpu) -> Scalar:
     """Returns `dot`, on operands that the GPU's matrix instructions take."""
-    operands, scales = dot.args[:2], dot.args[2:]
-    if gpu.float8 is None or not {x.dtype for x in operands} <= {OCP, FNUZ}:
-        widened = (s.cast(decoded(x), ir.DataType.BFLOAT16) for x in operands)  # It holds them all.
-        return replace(dot, args=(*widened, *scales))
-    native, convert = (FNUZ, _halved_fnuz) if gpu.float8 == "fnuz" else (OCP, _rounded_ocp)
-    converted = (
-        x if x.dtype == native else s.bitcast(convert(s.bitcast(x, _BYTE)), native)
-        for x in operands
-    )
-    halved = sum(x.dtype != native for x in operands) if native == FNUZ else 0
-    return s.scaled(replace(dot, args=(*converted, *scales)), 2**halved)
+    operands = (converted(x, operand_type(dot, gpu)) for x in dot.args[:2])
+    return rescaled(dot, replace(dot, args=(*operands, *dot.args[2:])))
 
 
 def _halved_fnuz(bits: Scalar) -> Scalar:

@@ -74,9 +74,15 @@ def _recombined(position: Dim) -> Dim:
                 share = weight if atom.function is modulo else divide_exactly(weight, size)
                 nothing = whole - size * floordiv(whole, size) - modulo(whole, size)
                 candidate = position + (share or 0) * nothing
-                if divisions(candidate) < divisions(position):
+                # Beside `i`, a remainder that is left would hide from Triton what is contiguous.
+                is_clear = not _atoms(candidate) & _atoms(modulo(whole, size)) - _atoms(whole)
+                if divisions(candidate) < divisions(position) and is_clear:
                     return _recombined(candidate)
     return position
+
+
+def _atoms(dim: Dim) -> set[Atom]:
+    return set(dim.atoms()) if isinstance(dim, Expr) else set()
 
 
 @lru_cache(maxsize=1 << 12)

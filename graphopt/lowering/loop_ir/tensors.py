@@ -84,6 +84,8 @@ class Tensor:
     """This group stores the tensor, and its other results, which come just before it."""
     overwrites: int | None = None
     """The tensor may be written in the memory of this operand."""
+    is_stored: bool = False
+    """If so, its readers need it in memory in this form, and it is not computed inside them."""
 
     @cached_property
     def loop(self) -> Loop | None:
@@ -102,7 +104,13 @@ class Tensor:
         return tuple(by_axis if self.layout is None else (by_axis[axis] for axis in self.layout))
 
     def offset(self, index: Sequence[Dim]) -> Dim:
-        return flatten(self.in_memory(index), self.in_memory(self.shape))
+        if (key := tuple(index)) not in self._offsets:
+            self._offsets[key] = flatten(self.in_memory(index), self.in_memory(self.shape))
+        return self._offsets[key]
+
+    @cached_property
+    def _offsets(self) -> dict[Index, Dim]:
+        return {}
 
     def load(self, index: Sequence[Dim], where: Sequence[Dim] = ()) -> Scalar:
         if isinstance(self.body, Const) and self.scatter is None:
@@ -197,6 +205,10 @@ class Group:
     @cached_property
     def writes(self) -> frozenset[int]:
         return frozenset(store.tensor for store in self.stores)
+
+    def replacing(self, parts: Mapping[Scalar, Scalar]) -> Group:
+        stores = tuple(store.replacing(parts) for store in self.stores)
+        return replace(self, stores=stores) if parts else self
 
     def has_anchor(self, *ops: str) -> bool:
         return any(loop.op in ops for loop in self.anchors)

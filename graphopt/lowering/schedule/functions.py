@@ -38,11 +38,13 @@ def generate(
     gpu: Gpu,
     *,
     wide: bool,
+    aligned: bool,
 ) -> Generated:
     """No later kernel reads the `streams`. `wide` computes indices in 64 bits."""
     template, problem = workload
     once = template.streams(problem, tiles)
-    w = Writer(tensors, _swept(nest, tensors).intersection(streams) if once else (), gpu, wide=wide)
+    streamed = _swept(nest, tensors).intersection(streams) if once else ()
+    w = Writer(tensors, streamed, gpu, wide=wide, aligned=aligned, is_thrifty=problem.is_thrifty)
     programs = template.emit(w, nest, problem, tiles)
     numbering = _program_number(w, programs, tiles)
     pointers = (*w.reads.items(), *w.writes.items())

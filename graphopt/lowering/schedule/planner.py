@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from graphopt import progress
 from graphopt.ir.symbolic.polynomial import symbols_of
 from graphopt.lowering.frontend.graph import HostNode, LoweredGraph
 from graphopt.lowering.frontend.sharing import Sharing
 from graphopt.lowering.loop_ir.access import TYPICAL_SIZE
+from graphopt.lowering.loop_ir.indexing import extents
 from graphopt.lowering.loop_ir.tensors import Group, Tensor
 from graphopt.lowering.schedule.arena import place_in_arena
-from graphopt.lowering.schedule.kernel_table import Fits, KernelTable
+from graphopt.lowering.schedule.forms import form_of
+from graphopt.lowering.schedule.kernel_table import Fits, KernelTable, Shared
+from graphopt.lowering.schedule.operands import Kernels, convert_float8_operands
 from graphopt.lowering.schedule.variants import StepMaker, Trial
-from graphopt.plan.steps import Body, Buffer, Control, Fallback, Plan, Step
+from graphopt.plan.steps import Body, Buffer, Fallback, Launch, Plan, Step
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
+from graphopt.rocm.toolchain import Kernel
+
+_MANY_KERNELS = 120
+"""These would take a minute to compile, so a larger model trades a little speed for fewer."""
+Order = Callable[[Sequence[Kernel], Gpu], object]
 
 
 @dataclass(frozen=True)
@@ -26,52 +35,80 @@ class Planner:
     """A planner holds the lowering's work that no GPU affects, and makes a plan for any GPU."""
 
     graph: LoweredGraph
-    tensors: dict[int, Tensor]
-    """These have their layouts."""
-    nests: list[Group]
+    kernels: Kernels
+    """The groups are nests, and the tensors have their layouts."""
     shared: Mapping[int, Sharing]
     fallbacks: Mapping[int, Fallback]
     """They are keyed by their round."""
     bodies: Mapping[HostNode, list[Planner]]
 
-    def plan(self, gpu: Gpu, fits: Fits | None = None, tuned: Table | None = None) -> Plan:
-        """With `fits`, a kernel that it refuses makes way for the next best tiling."""
-        return self._plan(KernelTable(gpu, fits, tuned or Table()))
+    @property
+    def nests(self) -> list[Group]:
+        return self.kernels.groups
+
+    @property
+    def tensors(self) -> Mapping[int, Tensor]:
+        return self.kernels.tensors
+
+    @cached_property
+    def _has_many_kernels(self) -> bool:
+        """A layer with a dynamic size takes about three."""
+        kinds = {form_of(nest, self.tensors)[0]: nest for nest in self.nests}.values()
+        sizes = (extents((*nest.outer, *nest.inner)) for nest in kinds)
+        return sum(3 if symbols_of(*x) else 1 for x in sizes) > _MANY_KERNELS
+
+    def plan(
+        self,
+        gpu: Gpu,
+        fits: Fits | None = None,
+        tuned: Table | None = None,
+        order: Order | None = None,
+    ) -> Plan:
+        """With `fits`, a kernel that it refuses makes way for the next best tiling.
+
+        Most kernels fit, so `order` first gets them all, and may compile them side by side.
+        """
+        return self._plan(KernelTable(gpu, tuned or Table()), fits and _asked_once(fits), order)
 
     def trial(self, nest: Group, gpu: Gpu, tiles: Tiles, size: int = TYPICAL_SIZE) -> Trial:
         """Returns the nest's launches with these tiles, for dynamic sizes of about `size`."""
-        return StepMaker(self.tensors, KernelTable(gpu, None, Table())).trial(nest, tiles, size)
+        return StepMaker(self.tensors, KernelTable(gpu, Table())).trial(nest, tiles, size)
 
-    def _plan(self, kernels: KernelTable) -> Plan:
-        graph, maker = self.graph, StepMaker(self.tensors, kernels)
+    def _plan(self, kernels: KernelTable, fits: Fits | None, order: Order | None) -> Plan:
+        graph, gpu = self.graph, kernels.gpu
+        own = convert_float8_operands(self.kernels, graph.visible, gpu)
+        foreign = {n for n, buffer in graph.given.items() if buffer.storage == "input"}
+        foreign |= self.shared.keys()
+        maker = StepMaker(own.tensors, kernels, foreign, is_thrifty=self._has_many_kernels)
+        jobs, drafts = list(_with_streams(own)), []
+        for done, job in enumerate(jobs):
+            progress.report(f"making kernels for {gpu.arch}", done, len(jobs))
+            drafts.append(maker.step(*job))
+        shared = kernels.shared(x.kernel for step in drafts for x in step.launches)
+        drafts = [step.with_launches(partial(_with_shared_kernel, shared)) for step in drafts]
+        if order is not None:
+            order(list({x.kernel.name: x.kernel for y in drafts for x in y.launches}.values()), gpu)
         timeline: list[tuple[int, Step]] = []
-        for done, (nest, streams) in enumerate(self._with_streams()):
-            progress.report(f"making kernels for {kernels.gpu.arch}", done, len(self.nests))
-            timeline.append((graph.round_of[nest.stores[0].tensor], maker.step(nest, streams)))
+        for (nest, streams), step in zip(jobs, drafts):
+            if fits is not None and not all(fits(x.kernel, gpu) for x in step.launches):
+                step = maker.step(nest, streams, fits)
+            timeline.append((own.round_of[nest.stores[0].tensor], step))
         timeline += self.fallbacks.items()
-        timeline += [(node.round, self._control(node, kernels)) for node in graph.host_nodes]
+        for node in graph.host_nodes:
+            bodies = (
+                Body(x._plan(kernels, fits, order), x.graph.parameters, x.graph.results)
+                for x in self.bodies[node]
+            )
+            timeline.append((node.round, replace(node.step, bodies=tuple(bodies))))
         steps = tuple(step for _, step in sorted(timeline, key=lambda entry: entry[0]))
-        buffers = self._buffers(steps, maker)
+        buffers = self._buffers(steps, maker, own.given)
         arena_size = place_in_arena(buffers, steps)
         guards = tuple({guard.zero: guard for guard in reversed(graph.guards)}.values())[::-1]
-        return Plan(kernels.gpu, buffers, steps, graph.outputs, guards, arena_size)
+        return Plan(gpu, buffers, steps, graph.outputs, guards, arena_size)
 
-    def _with_streams(self) -> Iterator[tuple[Group, set[int]]]:
-        """Yields each nest with those of its tensors that no later one reads."""
-        readers = Counter(tensor for nest in self.nests for tensor in nest.reads)
-        for nest in self.nests:
-            readers.subtract(nest.reads)
-            scattered = {n for n in nest.writes if self.tensors[n].scatter is not None}
-            yield nest, {n for n in nest.reads | nest.writes if not readers[n]} - scattered
-
-    def _control(self, node: HostNode, kernels: KernelTable) -> Control:
-        bodies = (
-            Body(planner._plan(kernels), planner.graph.parameters, planner.graph.results)
-            for planner in self.bodies[node]
-        )
-        return replace(node.step, bodies=tuple(bodies))
-
-    def _buffers(self, steps: tuple[Step, ...], maker: StepMaker) -> dict[int, Buffer]:
+    def _buffers(
+        self, steps: tuple[Step, ...], maker: StepMaker, supplied: Mapping[int, Buffer]
+    ) -> dict[int, Buffer]:
         graph, visible = self.graph, self.graph.visible
         needed = {*graph.outputs.values(), *(n for s in steps for n in (*s.reads, *s.writes))}
         needed |= {n for n, buffer in graph.given.items() if buffer.storage == "input"}
@@ -79,7 +116,7 @@ class Planner:
         for tensor in (maker.tensors[number] for number in sorted(needed)):
             shape = tensor.in_memory(tensor.shape)
             if tensor.id in graph.given:
-                given = graph.given[tensor.id]
+                given = supplied[tensor.id]
                 buffers[tensor.id] = replace(
                     given, shape=given.shape and shape, layout=tensor.layout
                 )
@@ -94,3 +131,27 @@ class Planner:
                 own = buffers[tensor.id]
                 own.shares, own.appends = sharing
         return buffers
+
+
+def _with_streams(kernels: Kernels) -> Iterator[tuple[Group, set[int]]]:
+    """Yields each nest with those of its tensors that no later one reads."""
+    readers = Counter(tensor for nest in kernels.groups for tensor in nest.reads)
+    for nest in kernels.groups:
+        readers.subtract(nest.reads)
+        scattered = {n for n in nest.writes if kernels.tensors[n].scatter is not None}
+        yield nest, {n for n in nest.reads | nest.writes if not readers[n]} - scattered
+
+
+def _with_shared_kernel(shared: Mapping[str, Shared], launch: Launch) -> Launch:
+    return shared[launch.kernel.name].launched(launch) if launch.kernel.name in shared else launch
+
+
+def _asked_once(fits: Fits) -> Fits:
+    verdicts: dict[str, bool] = {}
+
+    def remembered(kernel: Kernel, gpu: Gpu) -> bool:
+        if kernel.name not in verdicts:
+            verdicts[kernel.name] = fits(kernel, gpu)
+        return verdicts[kernel.name]
+
+    return remembered

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from graphopt.ir.symbolic.dims import Shape, at_most, select
-from graphopt.ir.symbolic.polynomial import Dim, low, product
+from graphopt.ir.symbolic.dims import Shape, select
+from graphopt.ir.symbolic.polynomial import Dim, high, low, product
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.lowering.loop_ir.tensors import Group, Tensor
 from graphopt.lowering.schedule.dispatch import dispatch
+from graphopt.lowering.schedule.forms import form_of
 from graphopt.lowering.schedule.functions import generate
-from graphopt.lowering.schedule.kernel_table import KernelTable
+from graphopt.lowering.schedule.kernel_table import Draft, Fits, KernelTable
 from graphopt.lowering.schedule.workload import Workload
 from graphopt.lowering.templates import template_for
 from graphopt.lowering.templates.common.problem import Problem
@@ -22,6 +24,8 @@ from graphopt.lowering.templates.common.template import TableEntry, Template
 from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.plan.steps import SMALL_LIMIT, KernelStep, Launch, Schedule
 from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.toolchain import Hints
 
 _MOST_ATTEMPTS = 12
 
@@ -33,6 +37,10 @@ class _Job(NamedTuple):
     streams: Collection[int]
     is_wide: bool
     """If so, even its aligned kernels compute their indices in 64 bits."""
+    verdict: Fits | None
+
+    def fits(self, launch: Launch, gpu: Gpu) -> bool:
+        return self.verdict is None or self.verdict(launch.kernel, gpu)
 
 
 class Trial(NamedTuple):
@@ -43,26 +51,60 @@ class Trial(NamedTuple):
 
 
 class StepMaker:
-    def __init__(self, tensors: dict[int, Tensor], kernels: KernelTable) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[int, Tensor],
+        kernels: KernelTable,
+        foreign: Collection[int] = (),
+        *,
+        is_thrifty: bool = False,
+    ) -> None:
+        """The `foreign` tensors lie in the caller's memory, which may be misaligned."""
         self.tensors, self._kernels, self._gpu = dict(tensors), kernels, kernels.gpu
         self.workspaces: dict[int, Dim] = {}
         """Each has this many elements, which is none at the sizes that take another schedule."""
+        self._foreign, self._is_thrifty = foreign, is_thrifty
+        self._made: dict[object, tuple[KernelStep, list[int]]] = {}
 
-    def step(self, nest: Group, streams: Collection[int]) -> KernelStep:
-        """No later kernel reads the `streams`, so caching them would only evict other tensors."""
-        step = self._variants(self._job(nest, streams))
+    def step(self, nest: Group, streams: Collection[int], fits: Fits | None = None) -> KernelStep:
+        """No later kernel reads the `streams`, so caching them would only evict other tensors.
+
+        `fits` asks the compiler, whose verdict overrules the estimate of a tiling.
+        """
+        form, numbers = form_of(nest, self.tensors)
+        key = form, fits is None, tuple((n in streams, n in self._foreign) for n in numbers)
+        if key in self._made:
+            step = self._repeated(*self._made[key], numbers)
+        else:
+            step = self._variants(self._job(nest, streams, fits))
+            self._made[key] = step, numbers
         origins = tuple(dict.fromkeys(tensor.origin for tensor in nest.fused))
         return replace(step, origins=origins, notes=tuple(dict.fromkeys(nest.notes)))
 
+    def _repeated(self, step: KernelStep, old: list[int], new: list[int]) -> KernelStep:
+        """Returns a like layer's step, on this layer's tensors and with workspaces of its own."""
+        moved = dict(zip(old, new))
+        for number in (number for number in step.writes if number not in moved):
+            moved[number] = own = len(self.tensors)
+            self.tensors[own] = replace(self.tensors[number], id=own)
+            self.workspaces[own] = self.workspaces[number]
+
+        def on_own(launch: Launch) -> Launch:
+            reads, writes = (tuple(moved[n] for n in x) for x in (launch.reads, launch.writes))
+            return replace(launch, reads=reads, writes=writes)
+
+        return step.with_launches(on_own)
+
     def trial(self, nest: Group, tiles: Tiles, size: int) -> Trial:
-        job = self._job(nest, ())
+        job = self._job(nest, (), None)
         launches = tuple(self._launches(job, Choice(tiles, None, size), 0))
         return Trial(launches, self._general(job), self.tensors)
 
-    def _job(self, nest: Group, streams: Collection[int]) -> _Job:
+    def _job(self, nest: Group, streams: Collection[int], fits: Fits | None) -> _Job:
         nest = template_for(nest).for_gpu(nest, self._gpu)
         template, problem = Workload.of_nest(nest, self.tensors)
-        job = _Job(nest, template, problem, streams, template.has_wide_indices)
+        problem = replace(problem, is_thrifty=self._is_thrifty)
+        job = _Job(nest, template, problem, streams, template.is_wide(problem), fits)
         # A tensor over 2 GiB is aligned all the same.
         is_large = any(low(self.tensors[n].size) >= SMALL_LIMIT for n in nest.reads | nest.writes)
         is_large |= any(low(product(x.shape)) >= SMALL_LIMIT for x in nest.fused)
@@ -79,13 +121,19 @@ class StepMaker:
             return KernelStep(general, (), measure, ())
         # A table's rows go by M, though the measure of a static product is its batch.
         measure, gemm = (entry.m, entry.gemm) if entry else (measure, None)
-        return KernelStep(general, schedules, measure, self._limits(job, launches), gemm)
+        small = self._limits(job, launches)
+        # With nothing misaligned and nothing large, no run can need a kernel besides that one.
+        if general.kernel.promises and not small and len(launches) == 1:
+            general = launches[0] if launches[0].has_flat_grid(high) else general
+        return KernelStep(general, schedules, measure, small, gemm)
 
     def _general(self, job: _Job) -> Launch:
         refused: frozenset[Tiles] = frozenset()
-        while tiles := job.template.lean_tiles(job.problem, self._gpu, refused):
-            launch = self._launch(job, Stage(job.nest), tiles, general=True)
-            if self._kernels.fits(launch.kernel) or len(refused) >= _MOST_ATTEMPTS:
+        problem = replace(job.problem, is_thrifty=True)
+        while tiles := job.template.lean_tiles(problem, self._gpu, refused):
+            # It seldom runs, and a pipelined loop takes twice as long to compile.
+            launch = self._launch(job, Stage(job.nest), tiles._replace(stages=1), general=True)
+            if job.fits(launch, self._gpu) or len(refused) >= _MOST_ATTEMPTS:
                 break
             refused |= {tiles}
         return launch
@@ -106,7 +154,7 @@ class StepMaker:
             spilling = {
                 choice.tiles
                 for choice, schedule in zip(choices, schedules)
-                if not all(self._kernels.fits(launch.kernel) for launch in schedule.launches)
+                if not all(job.fits(launch, self._gpu) for launch in schedule.launches)
             }
             if not spilling:
                 return schedules
@@ -124,28 +172,45 @@ class StepMaker:
             self.workspaces[tensor.id] = select(room, select(measure - start, product(shape), 0), 0)
             return tensor
 
-        is_split = tiles.split > 1
-        for stage in (
-            job.template.split(job.nest, tiles, workspace) if is_split else [Stage(job.nest)]
-        ):
-            if not stage.finishes:
+        sized = job.problem.at(lambda dim: typical(dim, choice.size))
+        stages, nest = job.template.prepared(job.nest, sized, self.tensors, workspace)
+        stages += job.template.split(nest, tiles, workspace) if tiles.split > 1 else [Stage(nest)]
+        for stage in stages:
+            if not stage.role:
                 yield self._launch(job, stage, tiles)
                 continue
             if (template := template_for(stage.nest)) is not job.template:  # It is not folded yet.
                 stage = stage._replace(nest=template.nest(stage.nest, self.tensors))
-            problem = template.problem(stage.nest, self.tensors)
+            problem = replace(
+                template.problem(stage.nest, self.tensors), is_thrifty=self._is_thrifty
+            )
             own = template.lean_tiles(problem, self._gpu, frozenset(), choice.size)
             assert own is not None
             yield self._launch(job, stage, own)
 
     def _launch(self, job: _Job, stage: Stage, tiles: Tiles, *, general: bool = False) -> Launch:
-        workload = Workload.of_nest(stage.nest, self.tensors)
+        template, problem = Workload.of_nest(stage.nest, self.tensors)
+        workload = Workload(template, replace(problem, is_thrifty=self._is_thrifty))
         streams = job.streams if tiles.split == 1 else ()
         wide = general or job.is_wide
-        code = generate(stage.nest, workload, tiles, self.tensors, streams, self._gpu, wide=wide)
-        suffix = "_general" if general else "_finish" if stage.finishes else ""
+        aligned = not general or not any(
+            n in self._foreign for n in job.nest.reads | job.nest.writes
+        )
+        code = generate(
+            stage.nest,
+            workload,
+            tiles,
+            self.tensors,
+            streams,
+            self._gpu,
+            wide=wide,
+            aligned=aligned,
+        )
+        suffix = "_general" if general else stage.role and f"_{stage.role}"
         pattern = f"{job.template.stem(job.nest)}_{{}}{suffix}"
-        kernel = self._kernels.get(pattern, code, tiles, promises=not general, wide=wide)
+        hints = Hints(tiles.matrix_side, tiles.waves_per_simd, tiles.k_pack)
+        how = tiles.waves, tiles.stages, hints, aligned, wide
+        kernel = self._kernels.get(Draft(pattern, code.body, tuple(code.parameters.items()), *how))
         return Launch(kernel, code.programs, code.reads, code.writes, code.sizes, tiles, workload)
 
     def _limits(self, job: _Job, launches: list[Launch]) -> tuple[Dim, ...]:
@@ -159,4 +224,4 @@ class StepMaker:
             for tensor in (self.tensors[n] for n in (*launch.reads, *launch.writes)):
                 elements = self.workspaces.get(tensor.id, product(tensor.shape))
                 counts.append(elements * (tensor.dtype.bitwidth // 8))
-        return tuple(size for size in dict.fromkeys(counts) if not at_most(size, SMALL_LIMIT - 1))
+        return tuple(size for size in dict.fromkeys(counts) if high(size) >= SMALL_LIMIT)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from graphopt.ir.dtypes import FLOAT
 from graphopt.ir.symbolic.dims import at_most, ceildiv, floordiv, modulo
 from graphopt.ir.symbolic.polynomial import Atom, Dim, ceil_div, symbols_of
+from graphopt.lowering.emit.arithmetic import quickly_narrowed
 from graphopt.lowering.emit.indices import Tile
 from graphopt.lowering.emit.source import Term
 from graphopt.lowering.emit.writer import Writer
@@ -47,7 +48,7 @@ from graphopt.lowering.templates.common.matrix import (
 )
 from graphopt.lowering.templates.common.problem import Size
 from graphopt.lowering.templates.common.roofline import Work
-from graphopt.lowering.templates.common.splitting import Stage, Workspace, part_of, steps_of_part
+from graphopt.lowering.templates.common.splitting import Stage, Workspace, part_of, trips_of_part
 from graphopt.lowering.templates.common.template import Tensors
 from graphopt.lowering.templates.common.tiling import (
     MATRIX_TILE,
@@ -97,6 +98,7 @@ class AttentionProblem(MatrixProblem):
 
 class Attention(Multiplying[AttentionProblem]):
     name = "attention"
+    proven_share = 0.8
 
     def matches(self, group: Group) -> bool:
         return group.has_anchor("attention")
@@ -123,13 +125,24 @@ class Attention(Multiplying[AttentionProblem]):
             m, n = covering(problem.queries, m, MATRIX_TILE), covering(problem.keys, n, MATRIX_TILE)
             if waves < min(m // MATRIX_TILE, 4) or (waves == 8 and (gpu.is_cdna or m < 128)):
                 continue
+            if problem.is_thrifty and problem.element_bytes == 4 and m * n > 64 * 32:
+                continue
             tiles = Tiles(m, n, waves=waves)
             if gpu.is_cdna and problem.element_bytes == 2 and m >= 32 * waves and n >= 32:
                 # The large instruction takes more registers, which the widest tiles lack.
                 side = 32 if n * max(problem.head_tiles) < 64 * 128 else MATRIX_TILE
                 tiles = tiles._replace(matrix_side=side, waves_per_simd=2)
+            elif (
+                gpu.is_cdna
+                and problem.element_bytes == 2
+                and n * max(problem.head_tiles) > 64 * 128
+            ):
+                continue  # Its loads alone would leave no room for a second wave.
             shares = splits(problem.keys, 2 * n, _SPLITS) if m <= 32 else [1]
             yield from (tiles._replace(split=x) for x in shares)
+
+    def is_proven(self, tiles: Tiles) -> bool:
+        return tiles.rows == 128 and 32 <= tiles.columns <= 64
 
     def variations(self, problem: AttentionProblem, tiles: Tiles, gpu: Gpu) -> Iterator[Tiles]:
         yield from steered(tiles, gpu, tiles.rows >= 32 * tiles.waves and tiles.columns >= 32)
@@ -188,7 +201,7 @@ class Attention(Multiplying[AttentionProblem]):
         running = tuple(var for var in nest.outer if var.extent != 1)
         return [
             Stage(replace(nest, stores=first)),
-            Stage(replace(nest, outer=running, stores=last), finishes=True),
+            Stage(replace(nest, outer=running, stores=last), role="finish"),
         ]
 
     def emit(self, w: Writer, nest: Group, problem: AttentionProblem, tiles: Tiles) -> Dim:
@@ -207,8 +220,7 @@ class Attention(Multiplying[AttentionProblem]):
         w.line(f"total = tl.zeros([{rows}, {width}], tl.float32)")
         step = Var("step", ceildiv(n.extent, keys))
         scores, unmasked, scale, is_causal = _logit_of(loop)
-        first, stop = map(str, map(w.index, steps_of_part(step.extent, tiles)))
-        first, stop = (first, stop) if tiles.split > 1 else ("0", str(w.index(step.extent)))
+        first, stop = trips_of_part(w, step.extent, tiles)
         diagonal = isinstance(last_key, Position) and m in last_key.free and w.index(last_key.dim)
         if diagonal:  # Later keys are masked for all rows.
             stop = f"tl.minimum((tl.max({diagonal}) + {keys}) // {keys}, {stop})"
@@ -229,7 +241,7 @@ class Attention(Multiplying[AttentionProblem]):
                     w, loop, left, unmasked, scale, which, (rows, keys, depth, width), inside=True
                 )
             first = "whole"
-        with w.loop(step, 0 if first == "0" else first, stop) as which:
+        with w.loop(step, first, stop) as which:
             _step(w, loop, left, scores, scale, which, (rows, keys, depth, width), inside=False)
         if tiles.split == 1:
             w.line(
@@ -279,7 +291,8 @@ def _step(
     w.line("peak = new_peak")
     right = w.whole("value", w.filled(value, n_value, 0, narrow=True), (keys, width))
     w.line("total = total * decay[:, None]")
-    w.line(f"total = tl.dot(weights.to({right}.dtype), {right}, total, {EXACT})")
+    weights = quickly_narrowed(Term("weights"), value.dtype, w.gpu)  # A NaN is in the mass too.
+    w.line(f"total = tl.dot({weights}, {right}, total, {EXACT})")
 
 
 class _Logit(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from graphopt.ir.symbolic.dims import ceildiv, floordiv, maximum
 from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.lowering.emit.indices import fixed
 from graphopt.lowering.emit.writer import Writer
 from graphopt.lowering.loop_ir.expressions import Position, is_invariant
 from graphopt.lowering.loop_ir.indexing import Var, extents
@@ -66,7 +67,7 @@ class CausalConv(Ruled[CausalConvProblem]):
         share = Var("share", maximum(ceildiv(usual, tiles.rows), 1))
         programs = w.share_out((sequence, ()), (share, ()), (channel, (1, tiles.columns)))
         outputs, states = stores_by_result(nest, part)
-        first, count = w.index(share.index), w.index(share.extent)
+        first, count = w.index(share.index), fixed(w.index(share.extent))
         with w.block(
             f"for tile in range({first}, tl.cdiv({w.value(length)}, {tiles.rows}), {count})"
         ):

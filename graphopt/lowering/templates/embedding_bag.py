@@ -40,7 +40,9 @@ class BagsOfTable(Part):
 class EmbeddingBag(Ruled[Problem]):
     name = "embedding_bag"
     is_batched = reads_operands_once = True
-    has_wide_indices = True  # Tables often pass 2 GiB.
+
+    def is_wide(self, problem: Problem) -> bool:
+        return True  # Tables often pass 2 GiB.
 
     def matches(self, group: Group) -> bool:
         return group.has_parts(BagsOfTable)

@@ -7,32 +7,37 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 
 from graphopt.ir.dtypes import FLOAT8S, FNUZ, OCP
 from graphopt.ir.symbolic.dims import ceildiv, modulo
-from graphopt.ir.symbolic.polynomial import Dim, Expr, ceil_div
+from graphopt.ir.symbolic.polynomial import Dim, Expr, ceil_div, product
 from graphopt.lowering.emit.arithmetic import multiply_add
 from graphopt.lowering.emit.indices import Tile
 from graphopt.lowering.emit.runs import load_runs_once
 from graphopt.lowering.emit.source import Term, built
 from graphopt.lowering.emit.spelling import full
+from graphopt.lowering.emit.words import dequantized_tile, packed_along
 from graphopt.lowering.emit.writer import Writer
 from graphopt.lowering.loop_ir import scalars as s
-from graphopt.lowering.loop_ir.access import axis_moved
+from graphopt.lowering.loop_ir.access import axis_moved, typical
+from graphopt.lowering.loop_ir.effort import WORTH_A_COPY, operations
 from graphopt.lowering.loop_ir.expressions import (
     ONES,
     Apply,
     Load,
     Loop,
+    Position,
     Scalar,
     all_hold,
     loads_of,
+    loop_vars,
     rewrite,
+    walk,
 )
 from graphopt.lowering.loop_ir.float8 import native_product
-from graphopt.lowering.loop_ir.indexing import Var, extents, indices
+from graphopt.lowering.loop_ir.indexing import Var, extents, indices, unflatten
 from graphopt.lowering.loop_ir.tensors import Group, Store
 from graphopt.lowering.templates.common.bands import share_out_in_bands
 from graphopt.lowering.templates.common.matrix import (
@@ -50,7 +55,7 @@ from graphopt.lowering.templates.common.splitting import (
     Workspace,
     kept_type,
     part_of,
-    steps_of_part,
+    trips_of_part,
 )
 from graphopt.lowering.templates.common.template import TableEntry, Tensors
 from graphopt.lowering.templates.common.tiling import (
@@ -67,6 +72,12 @@ _FLOAT8_TYPES = {OCP: "tl.float8e4nv", FNUZ: "tl.float8e4b8"}
 _MOST_PRODUCTS = 2
 _SIDES = (128, 64, 32, 16, 256)
 _MOST_FRAGMENT_WORDS = 24
+_SETUP_OPERATIONS, _EPILOGUE_OPERATIONS = 150 * 64, 4
+_UNPACKING_OPERATIONS = 2
+_WIDEST_NARROW_ROW = 64 << 10
+_PROVEN = {(256, 256), (256, 128), (256, 64), (128, 128), (64, 64), (32, 32), (16, 16), (16, 64)}
+_FEW_SHAPES = ((64, CACHE_LINE), (32, 2 * CACHE_LINE), (128, CACHE_LINE))
+"""Each has the side of a square tile, and the bytes of its depth."""
 _SPLITS = (1, 2, 3, 4, 8, 16)
 
 
@@ -81,6 +92,8 @@ class GemmProblem(MatrixProblem):
     """This many right operands share the left one."""
     block: int
     """If scales change along k, each holds for this many terms, and no step may be longer."""
+    packed: bool = False
+    """If so, the right operands are 4-bit weights that are unpacked a word at a time."""
 
     @property
     def accumulators(self) -> int:
@@ -94,7 +107,7 @@ class GemmProblem(MatrixProblem):
 class GemmTemplate(Multiplying[GemmProblem]):
     name = "gemm"
     repacks_weights = True
-    lean_share = 48
+    lean_share, proven_share = 48, 0.92
 
     def matches(self, group: Group) -> bool:
         return group.has_anchor("dot")
@@ -115,12 +128,24 @@ class GemmTemplate(Multiplying[GemmProblem]):
                     if (axis := axis_moved(load.index, var)) is not None:
                         yield load, axis
 
+    def gathers(self, group: Group, load: Load, channels: Dim) -> bool:
+        """A window's taps are not aligned along the image's rows, so each value is loaded alone."""
+        is_windowed = any(
+            {var.name for var in loop_vars(at)} >= {"m", "k_left"} for at in load.index
+        )
+        columns = next(var.extent for var in group.outer if var.name == "n")
+        taps = typical(group.loops[0].over[0].extent) // max(typical(channels), 1)
+        return _convolves(group) and is_windowed and typical(columns) * taps >= WORTH_A_COPY
+
     def for_gpu(self, nest: Group, gpu: Gpu) -> Group:
         """GPUs differ in their kind of 8-bit float."""
-        dots = (x for x in nest.loops if x.args[0].dtype in FLOAT8S)
-        native: dict[Scalar, Scalar] = {x: y for x in dots if (y := native_product(x, gpu)) != x}
-        stores = tuple(store.replacing(native) for store in nest.stores)
-        return replace(nest, stores=stores) if native else nest
+        dots = (x for x in nest.loops if any(y.dtype in FLOAT8S for y in x.args))
+        return nest.replacing({x: y for x in dots if (y := native_product(x, gpu)) != x})
+
+    def is_wide(self, problem: GemmProblem) -> bool:
+        """With rows as long as a vocabulary, an ordinary batch passes 2 GiB."""
+        longest = max(typical(problem.n, 1), typical(problem.k, 1)) * max(problem.element_bytes, 2)
+        return not isinstance(problem.m, int) and longest >= _WIDEST_NARROW_ROW
 
     def stem(self, nest: Group) -> str:
         return "conv" if _convolves(nest) else self.name
@@ -128,6 +153,10 @@ class GemmTemplate(Multiplying[GemmProblem]):
     def problem(self, nest: Group, tensors: Tensors) -> GemmProblem:
         sizes, dots = {var.name: var.extent for var in nest.outer}, _products(nest) or nest.loops
         traits = operand_traits(nest, tensors, dots, 2)
+        if any(map(_converted_load, dots[0].args[:2])):  # It is prepared where that would matter.
+            traits["operations"] = 0
+        if all(packed_along(x.args[1], x.over[1], tensors) for x in dots):
+            traits["packed"], traits["operations"] = True, operations(dots[0].args[0])
         shape = sizes["batch"], sizes["m"], sizes["n"], dots[0].over[0].extent
         return GemmProblem(*shape, products=len(dots), block=dots[0].block, **traits)
 
@@ -142,21 +171,42 @@ class GemmTemplate(Multiplying[GemmProblem]):
 
     def tilings(self, problem: GemmProblem, gpu: Gpu) -> Iterator[Tiles]:
         shallowest = MATRIX_TILE * (2 if problem.element_bytes == 1 else 1)
-        for m, n, k in itertools.product(_SIDES, _SIDES, (64, 128, 32, 256, 16)):
+        shapes: Iterable[tuple[int, ...]] = itertools.product(
+            _SIDES, _SIDES, (64, 128, 32, 256, 16)
+        )
+        if problem.is_thrifty and not problem.packed:
+            # The matrix instructions for float32 are slow enough for the middle tile to feed them.
+            few = _FEW_SHAPES[: 2 if problem.element_bytes == 4 else None]
+            shapes = ((side, side, depth // problem.element_bytes) for side, depth in few)
+        for m, n, k in shapes:
             m, n = covering(problem.m, m, MATRIX_TILE), covering(problem.n, n, MATRIX_TILE)
             k = covering(problem.k, min(k, problem.block or k), shallowest)
-            if k * problem.element_bytes > 4 * CACHE_LINE or max(m, n) > 8 * min(m, n):
+            if k * problem.element_bytes > 4 * CACHE_LINE * (1 + problem.packed) or max(
+                m, n
+            ) > 8 * min(m, n):
+                continue
+            # Few rows are bound by the memory, so each trip should take whole cache lines.
+            least = 2 * CACHE_LINE if problem.packed and m <= 32 else 64 // problem.element_bytes
+            if k < covering(problem.k, min(least, problem.block or least)):
                 continue
             waves = 8 if m * n > 128 * 128 else min(m * n // MATRIX_TILE**2, 4)
             # A narrow tile needs more lanes to load its operands than to multiply them.
             waves = max(waves, min((m + n) * k // (32 * gpu.wave_size), 4))
             tiles = Tiles(m, n, k, 1 << waves.bit_length() - 1, 2)
+            if (
+                problem.packed and m == MATRIX_TILE
+            ):  # Several small programs hide each other's loads.
+                tiles = tiles._replace(stages=1)
             if m * n >= 128 * 128 and problem.element_bytes <= 2 and gpu.is_cdna:
                 is_packed = m * n == 128 * 128 and k * problem.element_bytes >= CACHE_LINE
                 tiles = tiles._replace(waves_per_simd=2, k_pack=1 + is_packed)
-            yield from (tiles._replace(split=x) for x in splits(problem.k, k, _SPLITS))
+            shares = _SPLITS if not problem.is_thrifty else (1, 4) if m <= 32 else (1,)
+            yield from (tiles._replace(split=x) for x in splits(problem.k, k, shares))
             if not gpu.is_cdna and waves == 4 and problem.accumulators * m * n >= 128 * 64:
                 yield tiles._replace(waves=8)  # RDNA's waves have half the lanes to hold the sums.
+
+    def is_proven(self, tiles: Tiles) -> bool:
+        return tiles[:2] in _PROVEN
 
     def variations(self, problem: GemmProblem, tiles: Tiles, gpu: Gpu) -> Iterator[Tiles]:
         yield from steered(tiles, gpu, tiles.rows * tiles.columns >= 32 * 32 * tiles.waves)
@@ -182,18 +232,53 @@ class GemmTemplate(Multiplying[GemmProblem]):
         columns, waves = n * problem.products, min(tiles.waves, m * n // MATRIX_TILE**2)
         down, across = ceil_div(problem.m, m), ceil_div(problem.n, n)
         through_lds = m + columns + 2 * math.sqrt(waves * m * columns)
-        rows, others = min(m, problem.m) * left, n * right
+        rows, others = min(m, problem.m) * left, columns // 4 if problem.packed else n * right
+        unpacking = _UNPACKING_OPERATIONS * columns * k * problem.packed
         return Work(
             programs=problem.batch * down * across * tiles.split,
             trips=ceil_div(ceil_div(problem.k, k), tiles.split),
             loaded=(rows + others) * k * problem.element_bytes,
-            operations=(m + n) * k * problem.operations // 2 + 3 * m * n * bool(problem.block),
+            operations=(m + n) * k * problem.operations // 2
+            + unpacking
+            + 3 * m * n * bool(problem.block),
             waves=waves,
             flops=2 * m * columns * k,
             lds_traffic=int(through_lds * k * problem.element_bytes),
+            around_loop=_SETUP_OPERATIONS * tiles.waves + _EPILOGUE_OPERATIONS * m * columns,
             grid=(down, across),
             left_share=rows / (rows + others),
         )
+
+    def prepared(
+        self, nest: Group, sized: GemmProblem, tensors: Tensors, workspace: Workspace
+    ) -> tuple[list[Stage], Group]:
+        """An 8-bit float that many tiles would each convert gets a pass of its own."""
+        stages, ready = [], dict[Scalar, Scalar]()
+        for dot in _products(nest):
+            for operand, readers in zip(dot.args, (sized.n, sized.m)):
+                load = _converted_load(operand)
+                if load is None or readers < WORTH_A_COPY or operand in ready:
+                    continue
+                source = tensors[load.tensor]
+                if product(source.shape) != product(extents(sorted(load.free))):
+                    continue
+                at, copy = (
+                    Var("x", product(source.shape)),
+                    workspace(operand.dtype, (product(source.shape),)),
+                )
+                index = dict(
+                    zip(
+                        source.in_memory(range(len(source.shape))),
+                        unflatten(at.index, source.in_memory(source.shape)),
+                    )
+                )
+                element = Load(
+                    load.dtype, load.tensor, tuple(index[axis] for axis in sorted(index))
+                )
+                store = Store(copy.id, (at.index,), rewrite(operand, {}, parts={load: element}))
+                stages.append(Stage(Group((at,), (), (store,), (copy,)), role="prepare"))
+                ready[operand] = copy.load((source.offset(load.index),))
+        return stages, nest.replacing(ready)
 
     def split_work(self, problem: GemmProblem) -> tuple[int, int]:
         return problem.batch * problem.m * problem.n * problem.products, 1
@@ -210,7 +295,7 @@ class GemmTemplate(Multiplying[GemmProblem]):
         running = tuple(var for var in nest.outer if var.extent != 1)
         return [
             Stage(replace(nest, stores=tuple(stores))),
-            Stage(replace(nest, outer=running, stores=last), finishes=True),
+            Stage(replace(nest, outer=running, stores=last), role="finish"),
         ]
 
     def emit(self, w: Writer, nest: Group, problem: GemmProblem, tiles: Tiles) -> Dim:
@@ -224,11 +309,17 @@ class GemmTemplate(Multiplying[GemmProblem]):
         )
         w.bind_tile(lanes[0], (1, depth))
         w.bind_tile(lanes[1], (depth, 1))
+        copy = Var("copy", rows)
+        if is_lone_row := problem.packed and m.extent == 1:
+            # As a masked tile, the row is loaded in vectors. Alone it would be a value to a lane.
+            w.bind_tile(copy, (rows, 1))
 
         def operand(loop: Loop, side: int) -> Term:
             """With k in terms of the step, a convolution's tap is a scalar where it can be."""
             k = Expr.of(step) * depth + Expr.of(lanes[side])
             tail = [] if modulo(length, depth) == 0 else [length - 1 - k]
+            if is_lone_row and side == 0:
+                k, tail = k + copy.index * length, [*tail, -copy.index]
             element = rewrite(loop.args[side], {loop.over[side]: k}, where=tail)
             for load in reversed(loads_of(element)) if isinstance(element, Apply) else ():
                 load_runs_once(w, load, lanes[side], ends=tail)
@@ -246,17 +337,19 @@ class GemmTemplate(Multiplying[GemmProblem]):
                     1,
                     columns,
                 ), f"{name} += tl.sum({operand(loop, 1)}.to(tl.int32), 0)[None, :]"
-            operands = f"{operand(loop, 0)}, {operand(loop, 1)}"
+            packed = w.aligned and packed_along(loop.args[1], loop.over[1], w.tensors)
+            left, kind = operand(loop, 0), loop.args[1].dtype
+            right = packed and dequantized_tile(w, packed, kind, w.find(step), (depth, columns))
+            operands = f"{left}, {right or operand(loop, 1)}"
             option = "out_dtype=tl.int32" if loop.args[0].dtype.is_integer() else EXACT
             if not loop.block:
                 return (rows, columns), f"{name} = tl.dot({operands}, {name}, {option})"
             start = dict.fromkeys(loop.over, Expr.of(step) * depth)
-            left, right = (w.value(rewrite(scale, start)) for scale in loop.args[2:])
-            block = f"tl.dot({operands}, {option}).to(tl.float32) * {left}"
-            return (rows, columns), f"{name} = {multiply_add(block, right, name)}"
+            scales = [w.value(rewrite(scale, start)) for scale in loop.args[2:]]
+            block = f"tl.dot({operands}, {option}).to(tl.float32) * {scales[0]}"
+            return (rows, columns), f"{name} = {multiply_add(block, scales[1], name)}"
 
-        first, stop = (w.index(bound) for bound in steps_of_part(step.extent, tiles))
-        with w.loop(step, 0 if tiles.split == 1 else first, stop):
+        with w.loop(step, *trips_of_part(w, step.extent, tiles)):
             totals = {}
             for loop in loops:
                 assert loop.block % depth == 0
@@ -277,6 +370,14 @@ GEMM = GemmTemplate()
 def _products(group: Group) -> list[Loop]:
     """Leaves out the dots that only sum one operand."""
     return [loop for loop in group.loops if ONES not in loop.args]
+
+
+def _converted_load(operand: Scalar) -> Load | None:
+    """Returns the 8-bit float of which the operand is only another form."""
+    load, *others = loads_of(operand) or [None]
+    is_form = load is not None and load != operand and load.dtype in FLOAT8S and not others
+    has_index = any(isinstance(part, Position) for part in walk(operand))
+    return load if is_form and not has_index else None
 
 
 def _convolves(group: Group) -> bool:

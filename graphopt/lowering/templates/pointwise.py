@@ -50,7 +50,11 @@ class Pointwise(Flexible):
         if rows != 1:
             side = min(2 * CACHE_LINE // problem.element_bytes, 64)
             return (Tiles(covering(rows, n), covering(length, n)) for n in (side, side // 2))
-        if problem.has_window:  # Its taps give the loads in flight that unrolling gives elsewhere.
+        if problem.is_thrifty and not (problem.has_window or problem.strided):
+            shapes = [(4, vector)]
+        elif (
+            problem.has_window
+        ):  # Its taps give the loads in flight that unrolling gives elsewhere.
             shapes = list(itertools.product((4, 2, 1), (1, 2) if problem.strided else (vector,)))
         elif problem.strided:
             waves = _STRIDED_LANES // gpu.wave_size

@@ -61,6 +61,7 @@ class Reduction(Flexible):
     def tilings(self, problem: RowsProblem, gpu: Gpu) -> Iterator[Tiles]:
         for tiles in super().tilings(problem, gpu):
             shares = [1] if problem.is_resident(tiles) else splits(problem.columns, tiles.columns)
+            shares = [x for x in shares if x in (1, 16) or not problem.is_thrifty]
             yield from (tiles._replace(split=split) for split in shares)
 
     def split_work(self, problem: RowsProblem) -> tuple[int, int]:
@@ -132,7 +133,7 @@ class Reduction(Flexible):
                     stores.append(store.replacing(whole))
             only_rows = level == last and not any(column in loop_vars(*x.index) for x in stores)
             stage = replace(nest, stores=tuple(stores), inner=(piece,) if only_rows else nest.inner)
-            stages.append(Stage(stage, finishes=only_rows))
+            stages.append(Stage(stage, "finish" if only_rows else ""))
         return stages
 
 

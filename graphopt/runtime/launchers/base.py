@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from graphopt.rocm import toolchain
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.toolchain import CodeObject, Kernel
+from graphopt.rocm.warm_cache import warm_cache
 
 if TYPE_CHECKING:
     import torch
@@ -66,7 +67,11 @@ class Launcher(ABC):
 
         A general kernel is seldom needed, so it is not compiled until it is.
         """
-        return not kernel.promises or toolchain.fits(kernel, gpu)
+        return kernel.is_general or toolchain.fits(kernel, gpu)
+
+    def order(self, kernels: Sequence[Kernel], gpu: Gpu) -> None:
+        """Compiles side by side the kernels that `fits` is about to be asked about."""
+        warm_cache([kernel for kernel in kernels if not kernel.is_general], gpu)
 
     def can_run(self, gpu: Gpu) -> bool:
         """Says whether it can execute a plan that was made for `gpu`."""

@@ -33,6 +33,9 @@ class Interpreter(Launcher):
     def capture(self, work: Work) -> Work:
         return work
 
+    def order(self, kernels: Sequence[Kernel], gpu: Gpu) -> None:
+        """Nothing is compiled."""
+
     def fits(self, kernel: Kernel, gpu: Gpu) -> bool:
         """It compiles nothing, so the tiling's own estimate stands."""
         return True

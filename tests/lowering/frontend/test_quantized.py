@@ -128,7 +128,8 @@ def test_a_quantized_product_is_native_wide_and_spills_nothing(arch, a, b, instr
     )
     assert all(fits(launch.kernel, gpu) for launch in step.launches)
     for schedule in step.schedules:
-        text = assembly_of(compile_kernel(schedule.launches[0].kernel, gpu))
+        product = next(x for x in schedule.launches if x.tiles.depth > 1)
+        text = assembly_of(compile_kernel(product.kernel, gpu))
         assert re.search(instruction, text)
         assert not re.search(r"_load_(u|s)byte|_load_(d16_)?[ui]8", text)
 

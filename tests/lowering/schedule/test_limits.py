@@ -22,7 +22,7 @@ from tests.support import assert_same, make_feed, parse, run
 def test_a_kernel_for_more_than_2_gib_has_no_buffer_access(rows, arch):
     model = parse(f"({rows} x) => (y) {{ y = ReduceSum(x, one) }}", one=np.int64([1]))
     (step,) = plan_of(model, GPUS[arch]).kernel_steps
-    (launch,) = step.pick(lambda size: typical(size, 200_000_000))
+    launch, *_ = step.pick(lambda size: typical(size, 200_000_000))
     assert not re.search(
         "buffer_(load|store)", assembly_of(compile_kernel(launch.kernel, GPUS[arch]))
     )

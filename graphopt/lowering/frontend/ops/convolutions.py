@@ -3,27 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from graphopt.ir.analysis import forms
+from graphopt.ir.dtypes import FLOAT, HALVES
+from graphopt.ir.io import weights
 from graphopt.ir.symbolic.dims import Shape, at_most, ceildiv, floordiv, maximum, modulo
 from graphopt.ir.symbolic.polynomial import Dim, product
 from graphopt.lowering.frontend.context import Context, Element, NoLowering, lowers, padded
 from graphopt.lowering.frontend.ops.contraction import Factor, contract
 from graphopt.lowering.frontend.ops.sweeps import places, sweeps_of
 from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir.effort import WORTH_A_COPY
 from graphopt.lowering.loop_ir.expressions import Scalar
-from graphopt.lowering.loop_ir.indexing import Index
+from graphopt.lowering.loop_ir.indexing import Index, replaced
 from graphopt.lowering.loop_ir.tensors import Tensor
 
+_VECTOR = 4
 _NARROWEST_GROUP = 8
 """With fewer outputs in a group, most of a matrix tile would be padding."""
 
 
 @lowers("Conv")
 def conv(cx: Context, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = convolve(cx, x, w)
+    result = convolve(cx, *_in_whole_vectors(cx, x, w))
     return _with_bias(cx, result.load, result.shape, bias)
+
+
+def _in_whole_vectors(cx: Context, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """Pads an image's three channels to four, once, so that each tap loads a pixel at a time.
+
+    Both operands get zeros there. Taps are never padded: a zero weight would spread a pixel's NaN.
+    """
+    filters, depth, *kernel = w.shape
+    if not isinstance(depth, int) or cx.attr("group", 1) != 1 or x.dtype not in (FLOAT, *HALVES):
+        return x, w
+    wider = depth + -depth % _VECTOR
+    is_reread = product(kernel) != 1 and at_most(WORTH_A_COPY, filters * product(kernel))
+    if wider == depth or 3 * wider > 4 * depth or not is_reread:
+        return x, w
+    cx.require_equal(x.shape[1], depth, "the channels of the input and the weights")
+
+    def widened(tensor: Tensor) -> Tensor:
+        shape = replaced(tensor.shape, 1, wider)
+        return cx.pointwise(lambda index: padded(tensor, index, 0), shape, is_stored=True)
+
+    if (constant := cx.facts.tensor(cx.node.inputs[1])) is None:
+        return widened(x), widened(w)
+    pad = partial(np.pad, pad_width=[(0, 0), (0, wider - depth), *[(0, 0)] * len(kernel)])
+    shape = (*weights.dims_of(constant)[:1], wider, *weights.dims_of(constant)[2:])
+    return widened(x), cx.weight(weights.derive(pad, [constant], w.dtype, shape))
 
 
 @lowers("ConvInteger")

@@ -11,10 +11,13 @@ from graphopt.composites.group_norm import scales_per_group
 from graphopt.ir.analysis.forms import normalize_axis
 from graphopt.ir.dtypes import DOUBLE, FLOAT
 from graphopt.ir.symbolic.dims import floordiv
+from graphopt.ir.symbolic.polynomial import product
 from graphopt.lowering.frontend.context import Context, Element, NoLowering, lowers
 from graphopt.lowering.frontend.ops.reductions import over
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir import special
+from graphopt.lowering.loop_ir.access import typical
+from graphopt.lowering.loop_ir.effort import LONGEST_RESIDENT
 from graphopt.lowering.loop_ir.expressions import Scalar
 from graphopt.lowering.loop_ir.indexing import Index
 from graphopt.lowering.loop_ir.tensors import Tensor
@@ -93,12 +96,45 @@ def group_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         raise NoLowering("the number of channels is dynamic")
     each = channels // groups
     grouped = cx.reshape(x, (batch, groups, each, *spatial))
-    normal = cx.pointwise(
-        _statistics(cx, grouped, range(2, len(x.shape) + 1)).normal, grouped.shape
-    )
+    if each > 1 and each * typical(product(spatial)) > LONGEST_RESIDENT:
+        normal = _normal_by_channels(cx, x, groups, each)
+    else:
+        element = _statistics(cx, grouped, range(2, len(x.shape) + 1)).normal
+        normal = cx.reshape(cx.pointwise(element, grouped.shape), x.shape).load
     shared = each if scales_per_group(cx.facts, cx.node) else 1
-    parameters = (_by_channel(cx, vector, shared) for vector in (scale, bias))
-    return _affine(cx, cx.reshape(normal, x.shape).load, *parameters)
+    return _affine(cx, normal, *(_by_channel(cx, vector, shared) for vector in (scale, bias)))
+
+
+def _normal_by_channels(cx: Context, x: Tensor, groups: int, each: int) -> Element:
+    """Takes each channel's moments, and merges them into their group's.
+
+    With the channels last, a group is a few values of each pixel, which no wide load can pick out.
+    """
+    dtype, pixels, shape = _precision(cx, x), range(2, len(x.shape)), (x.shape[0], groups, each)
+
+    def wide(index: Index) -> Scalar:
+        return s.cast(x.load(index), dtype)
+
+    def of_channels(kind: str) -> Element:
+        moment = over(cx, kind, wide, x.shape, pixels)
+        return lambda i: moment((i[0], i[1] * each + i[2], *[0] * len(pixels)))
+
+    means, variances = of_channels("mean"), of_channels("variance")
+    mean = over(cx, "mean", means, shape, [2])
+    variance = over(
+        cx, "mean", lambda i: s.add(variances(i), s.square(s.sub(means(i), mean(i)))), shape, [2]
+    )
+
+    def inverse(index: Index) -> Scalar:
+        return s.div(1, s.sqrt(s.add(variance(index), cx.attr("epsilon", 1e-5))))
+
+    # Each channel gets its own copy, so that these too are read in vectors. With a sum of
+    # its own, the center is stored by the kernel that stores the factor.
+    center, factor = (
+        cx.reshape(cx.pointwise(element, shape, is_stored=True), x.shape[:2])
+        for element in (over(cx, "mean", means, shape, [2]), inverse)
+    )
+    return lambda index: s.mul(s.sub(wide(index), center.load(index[:2])), factor.load(index[:2]))
 
 
 @lowers("BatchNormalization")

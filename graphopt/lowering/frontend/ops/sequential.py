@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from graphopt.ir.analysis.forms import normalize_axis
 from graphopt.ir.dtypes import DOUBLE, FLOAT, INT32, INT64
-from graphopt.ir.symbolic.dims import minimum
-from graphopt.ir.symbolic.polynomial import Dim, product
+from graphopt.ir.symbolic.dims import at_most, ceildiv, maximum, minimum
+from graphopt.ir.symbolic.polynomial import Dim, high, product
 from graphopt.lowering.frontend.context import Context, known, lowers, padded
 from graphopt.lowering.loop_ir import scalars as s
-from graphopt.lowering.loop_ir.expressions import Loop, Scalar, indirect
+from graphopt.lowering.loop_ir.expressions import Loop, Scalar, limits, position
 from graphopt.lowering.loop_ir.indexing import Index, Var, flatten, replaced, unflatten
 from graphopt.lowering.loop_ir.tensors import Tensor
+
+_MOST_ROUNDS = 8
+"""Up to this k, one maximum after another is quicker than a search through a key's bits."""
+_SHORTEST_CHUNK, _CHUNK_OVER_K, _FEWEST_CHUNKS = 1024, 16, 8
 
 
 class _Rows:
@@ -23,8 +31,9 @@ class _Rows:
         self._others = replaced(x.shape, self.axis, 1)
         self.row, self.column = Var("row", product(self._others)), Var("column", x.shape[self.axis])
 
-    def index(self, column: Dim) -> Index:
-        return replaced(unflatten(self.row.index, self._others), self.axis, column)
+    def index(self, column: Dim, row: Dim | None = None) -> Index:
+        others = unflatten(self.row.index if row is None else row, self._others)
+        return replaced(others, self.axis, column)
 
     def row_of(self, index: Index) -> Dim:
         return flatten(replaced(index, self.axis, 0), self._others)
@@ -44,21 +53,84 @@ def cumulative(cx: Context, x: Tensor, _: Tensor) -> Tensor:
     return cx.pointwise(lambda i: result.load((rows.row_of(i), directed(i[rows.axis]))), x.shape)
 
 
+class _Candidates(NamedTuple):
+    """Each of `rows` has `length` values, in an order that settles ties, and each value's index."""
+
+    rows: Dim
+    length: Dim
+    value: Callable[[Dim, Dim], Scalar]
+    index: Callable[[Dim, Dim], Scalar]
+
+
 @lowers("TopK")
 def top_k(cx: Context, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
+    """A long row is cut into chunks, whose best go on to a final round."""
     rows = _Rows(x, cx.attr("axis", -1))
     count = cx.attr("k") if k is None else known(cx.facts.dims(cx.node.inputs[1]), "k")[0]
     length, shape = rows.column.extent, replaced(x.shape, rows.axis, count)
     cx.require(minimum(length - count, 0), f"k, {count}, must not exceed the axis, {length}")
-    key = _ordered(x.load(rows.index(rows.column.index)))
+    narrow = INT32 if at_most(length, int(INT32.max)) else INT64
+    # The last chunk is filled with values that lose every comparison, ties included.
+    least, most = limits(x.dtype)
+    worst = least if cx.attr("largest", 1) else most if x.dtype.is_integer() else math.nan
+    found = _Candidates(
+        rows.row.extent,
+        length,
+        lambda row, at: padded(x, rows.index(at, row), worst),
+        lambda _, at: position(at, narrow),
+    )
+    is_few, chunk = high(count) <= _MOST_ROUNDS, _chunk_for(count)
+    if not at_most(length, _FEWEST_CHUNKS * chunk):
+        found = _best_of_chunks(cx, found, "select" if is_few else "sift", count, chunk)
+    if not is_few and found.length != count:
+        found = _best(cx, found, "sift", count)
+    found = _best(cx, found, "select" if is_few else "rank", count)
+
+    def result(read: Callable[[Dim, Dim], Scalar], dtype: ir.DataType) -> Tensor:
+        return cx.pointwise(lambda i: s.cast(read(rows.row_of(i), i[rows.axis]), dtype), shape)
+
+    return [result(found.value, x.dtype), result(found.index, INT64)]
+
+
+def _chunk_for(count: Dim) -> Dim:
+    if isinstance(count, int):
+        return max(_SHORTEST_CHUNK, 1 << (_CHUNK_OVER_K * count - 1).bit_length())
+    return _SHORTEST_CHUNK * maximum(ceildiv(count, _SHORTEST_CHUNK // _CHUNK_OVER_K), 1)
+
+
+def _best(cx: Context, found: _Candidates, op: str, count: Dim) -> _Candidates:
+    row, column, pick = Var("row", found.rows), Var("column", found.length), Var("pick", count)
+    payloads = [read(row.index, column.index) for read in (found.value, found.index)]
+    key = _ordered(payloads[0])
     key = key if cx.attr("largest", 1) else s.xor(key, -1)
-    picks = cx.define((rows.row, Var("pick", count)), Loop(INT64, "select", (rows.column,), (key,)))
-    chosen = cx.pointwise(lambda i: picks.load((rows.row_of(i), i[rows.axis])), shape)
+    values, places = (
+        cx.define((row, pick), Loop(x.dtype, op, (column,), (key, x))) for x in payloads
+    )
+    return _Candidates(found.rows, count, lambda *i: values.load(i), lambda *i: places.load(i))
 
-    def value(index: Index) -> Scalar:
-        return x.load(replaced(index, rows.axis, indirect(chosen.load(index), length)))
 
-    return [cx.pointwise(value, shape), chosen]
+def _best_of_chunks(
+    cx: Context, found: _Candidates, op: str, count: Dim, chunk: Dim
+) -> _Candidates:
+    chunks = ceildiv(found.length, chunk)
+
+    def cut(read: Callable[[Dim, Dim], Scalar]) -> Callable[[Dim, Dim], Scalar]:
+        def element(piece: Dim, at: Dim) -> Scalar:
+            row, which = unflatten(piece, (found.rows, chunks))
+            return read(row, which * chunk + at)
+
+        return element
+
+    def joined(read: Callable[[Dim, Dim], Scalar]) -> Callable[[Dim, Dim], Scalar]:
+        def element(row: Dim, at: Dim) -> Scalar:
+            which, pick = unflatten(at, (chunks, count))
+            return read(row * chunks + which, pick)
+
+        return element
+
+    pieces = _Candidates(found.rows * chunks, chunk, cut(found.value), cut(found.index))
+    best = _best(cx, pieces, op, count)
+    return _Candidates(found.rows, chunks * count, joined(best.value), joined(best.index))
 
 
 def _ordered(x: Scalar) -> Scalar:

@@ -21,7 +21,7 @@ _SMALLEST_TILE = 64 * 64
 def renumber_by_die(w: Writer, programs: Dim) -> None:
     dies = w.gpu.dies
     if dies > 1 and not at_most(programs, w.gpu.compute_units // 2):
-        count, die = w.index(programs), f"program % {dies}"
+        count, die = w.count(programs), f"program % {dies}"
         first = f"{die} * ({count} // {dies}) + tl.minimum({die}, {count} % {dies})"
         w.line(f"program = {first} + program // {dies}")
 
@@ -36,12 +36,12 @@ def share_out_in_bands(
     is_large = rows * columns >= _SMALLEST_TILE and programs != 0
     if is_large:
         renumber_by_die(w, programs)
-    if not is_large or at_most(down, 1) or at_most(across, BAND_ROWS):
+    if not is_large or at_most(down, 1) or at_most(across, 1):
         return w.share_out(*leading, (m, (rows, 1)), (n, (1, columns)))
     w.share_out(*leading, (Var("place", down * across), ()))
-    band = w.index(BAND_ROWS * across)
+    band = w.count(BAND_ROWS * across)
     w.line(f"top = place // {band} * {BAND_ROWS}")
-    w.line(f"height = tl.minimum({w.index(down)} - top, {BAND_ROWS})")
+    w.line(f"height = tl.minimum({w.count(down)} - top, {BAND_ROWS})")
     w.bind_tile(m, (rows, 1), f"(top + place % {band} % height)")
     w.bind_tile(n, (1, columns), f"place % {band} // height")
     return programs

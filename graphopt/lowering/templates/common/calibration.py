@@ -27,7 +27,7 @@ class Rates(NamedTuple):
     trip_seconds: float = 0.03e-6
 
 
-RATES = Rates(3.52e-6, 0.721, 2.73, 97.3e9, 281e9, 0.682, 0.54, 0.371, 0.526e-6, 0.0338e-6)
+RATES = Rates(3.32e-6, 0.749, 2.73, 101e9, 290e9, 0.7, 0.567, 0.389, 0.541e-6, 0.0316e-6)
 """These are fitted to the times of AMD's tuned 8-bit GEMMs, each with the tiles that it names.
 
 The fit is least squares on the logarithms, with a weak pull towards the defaults. No kernel of ours

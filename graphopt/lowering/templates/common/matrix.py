@@ -19,6 +19,10 @@ from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 
 EXACT = 'input_precision="ieee"'
+_PAIRED_REGISTERS = 256
+"""Beyond so many, only one wave fits a SIMD of CDNA. RDNA has no more."""
+_SQUEEZE = 1.08
+"""The compiler gets by with that many, when it must, if it would like up to so much more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +58,13 @@ class Multiplying(Modelled[M]):
     def lds_bytes(self, problem: M, tiles: Tiles, gpu: Gpu) -> int: ...
 
     def footprint(self, problem: M, tiles: Tiles, gpu: Gpu) -> Footprint:
-        held = self.held(problem, tiles, gpu)
-        return Footprint(registers(self.name, gpu, held), self.lds_bytes(problem, tiles, gpu))
+        needed = registers(self.name, gpu, self.held(problem, tiles, gpu))
+        if tiles.waves_per_simd == 2 and needed <= _PAIRED_REGISTERS * _SQUEEZE:
+            needed = min(needed, _PAIRED_REGISTERS)
+        return Footprint(needed, self.lds_bytes(problem, tiles, gpu))
 
     def register_room(self, tiles: Tiles, gpu: Gpu) -> int:
-        """Beyond half of CDNA's registers, only one wave fits a SIMD."""
-        return 256
+        return _PAIRED_REGISTERS
 
 
 def steered(tiles: Tiles, gpu: Gpu, has_room_for_32: bool) -> Iterator[Tiles]:

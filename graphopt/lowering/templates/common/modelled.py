@@ -17,6 +17,7 @@ from graphopt.lowering.templates.common.problem import Problem
 from graphopt.lowering.templates.common.roofline import (
     Footprint,
     Work,
+    idle_seconds,
     least_seconds,
     split_penalty,
     split_seconds,
@@ -28,18 +29,24 @@ from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.toolchain import Resources
 
-_MOST_RANGES = 3
-_GAIN_FOR_A_KERNEL = 0.05
+_MOST_RANGES = 4
+_GAIN_FOR_A_KERNEL, _THRIFTY_GAIN = 0.025, 0.08
 """Another range, which is another kernel to build, must save this share of the time on average."""
+_WEIGHT_OF_TIME = 0.25
+"""In that average, a size counts as this power of its time, so the large ones count for more."""
 _SAMPLED_SIZES = sorted({round(2 ** (step / 2)) for step in range(50)})
 _SAMPLED_BATCHES = (1, 8)
+_MOST_SPLIT_ROUNDS, _NEVER_SECONDS = 8, 1e3
+"""With more programs than so many for each compute unit, a split has no idle ones to fill."""
 _LONG_CONTEXT = 2048
-_LONGEST_SAMPLE_SECONDS = 3e-4
+_LONGEST_SAMPLE_SECONDS = 2e-3
 
 
 class Modelled(Template[P]):
     lean_share = 8
     """A lean tiling gives each lane at most this many elements."""
+    proven_share = 1.0
+    """A proven tile counts for this share of its estimate, which is within the model's error."""
 
     @abstractmethod
     def tilings(self, problem: P, gpu: Gpu) -> Iterable[Tiles]:
@@ -55,6 +62,10 @@ class Modelled(Template[P]):
     def register_room(self, tiles: Tiles, gpu: Gpu) -> int:
         """A rough estimate leaves some spare, and more for eight waves, which cannot overflow."""
         return min(gpu.registers * 3 // 4, 256) - 32 * (tiles.waves > 4)
+
+    def is_proven(self, tiles: Tiles) -> bool:
+        """Says whether AMD's own kernels use this tile, so that it should win a near tie."""
+        return False
 
     def variations(self, problem: P, tiles: Tiles, gpu: Gpu) -> Iterable[Tiles]:
         """Yields relatives that the model cannot tell from these tiles, for a device to time."""
@@ -83,7 +94,12 @@ class Modelled(Template[P]):
 
     def seconds(self, problem: P, tiles: Tiles, gpu: Gpu) -> float:
         """Estimates all the launches that the problem takes with these tiles."""
-        first = self.launch_seconds(problem, tiles, gpu)
+        work = self.work(problem, tiles)
+        if tiles.split > 1 and work.programs > _MOST_SPLIT_ROUNDS * gpu.compute_units:
+            return _NEVER_SECONDS
+        first = work_seconds(problem, tiles, work, self.footprint(problem, tiles, gpu), gpu)
+        first = max(first, idle_seconds(problem, work, gpu))
+        first *= self.proven_share if self.is_proven(tiles) else 1
         if tiles.split == 1:
             return first
         sums, further = self.split_work(problem)
@@ -110,15 +126,19 @@ def _best_ranges(
     measures, sizes = zip(*_samples(problem, gpu))
     costs = np.array([_costs(template, problem, size, options, gpu) for size in sizes])
 
+    weights = np.exp(_WEIGHT_OF_TIME * costs.min(1, keepdims=True))
+    sums = np.cumsum([np.zeros(len(options)), *(costs * weights / weights.sum())], 0)
+    least = {(a, b): (sums[b] - sums[a]).min() for a, b in combinations(range(len(sums)), 2)}
+
     def cost(edges: tuple[int, ...]) -> float:
-        ranges = sum(costs[start:end].sum(0).min() for start, end in pairwise(edges))
-        return float(ranges) / len(sizes) + _GAIN_FOR_A_KERNEL * len(edges)
+        gain = _THRIFTY_GAIN if problem.is_thrifty else _GAIN_FOR_A_KERNEL
+        return sum(map(least.__getitem__, pairwise(edges))) + gain * len(edges)
 
     inner = range(1, len(sizes))
     cuts = (cut for count in range(_MOST_RANGES) for cut in combinations(inner, count))
     return tuple(
         Choice(
-            options[costs[start:end].sum(0).argmin()],
+            options[(sums[end] - sums[start]).argmin()],
             math.isqrt(measures[end - 1] * measures[end]) if end < len(sizes) else None,
             sizes[(start + end) // 2],
         )

@@ -25,6 +25,8 @@ class Problem:
     """The kernel moves this many bytes: each tensor once, or only as much of it as is read."""
     element_bytes: int
     """This is the size of a product's operands, or of the elements that set the vector width."""
+    is_thrifty: bool = False
+    """If so, it keeps to a few usual tilings, so that other layers can share its kernels."""
 
     @property
     def sizes(self) -> tuple[Size, ...]:

@@ -20,6 +20,7 @@ BAND_ROWS = 4
 _UNIT_OPERATIONS_A_SECOND = 128e9
 """This is 64 lanes at about 2 GHz."""
 _OVERLAP_MISSED = 0.1
+_SHARE_OF_UNITS_READING = 0.85
 _PARTIAL_BYTES = 4
 _SHARE_FOR_PARTIALS = 1 / 8
 """Partial sums should stay below this share of a kernel's work.
@@ -44,6 +45,8 @@ class Work(NamedTuple):
     """A product has so many tiles down and across. Those of a row or a column share an operand."""
     left_share: float = 0
     """This share of `loaded` is the operand that a row of tiles has in common."""
+    around_loop: int = 0
+    """A program takes so many operations once, for its addresses and its epilogue."""
 
 
 class Footprint(NamedTuple):
@@ -80,7 +83,8 @@ def work_seconds(
     parts = computing, work.loaded / rates.unit_bytes, work.lds_traffic / rates.lds_bytes
     trip = max(parts) + missed * (sum(parts) - max(parts)) + rates.trip_seconds
     waiting = rates.load_seconds / (together * tiles.stages)
-    busiest = each_unit * work.trips * _overlapped(trip, waiting)
+    around = work.around_loop / _UNIT_OPERATIONS_A_SECOND
+    busiest = each_unit * (work.trips * _overlapped(trip, waiting) + around)
     return rates.launch_seconds + _overlapped(busiest, memory)
 
 
@@ -90,6 +94,15 @@ def split_seconds(
     """Adds `further` launches, and the traffic of the sums' `parts`, to the first one's time."""
     launches = further * (rates.launch_seconds + rates.load_seconds)
     return first + launches + _streaming(2 * _PARTIAL_BYTES * parts, gpu, rates)
+
+
+def idle_seconds(problem: Problem, work: Work, gpu: Gpu) -> float:
+    """Returns how long the traffic takes if a compute unit got only a little over its share of it.
+
+    AMD's kernels keep nearly every unit reading, so a tiling is charged at least this.
+    """
+    slowdown = _SHARE_OF_UNITS_READING * gpu.compute_units / max(work.programs, 1)
+    return RATES.launch_seconds + _streaming(problem.traffic, gpu, RATES) * slowdown
 
 
 def split_penalty(problem: Problem, parts: int, gpu: Gpu) -> float:

@@ -19,7 +19,7 @@ from graphopt.lowering.loop_ir.tensors import Group, Tensor
 from graphopt.lowering.templates.common.modelled import Modelled
 from graphopt.lowering.templates.common.problem import Problem, Size, condition_count, traffic_of
 from graphopt.lowering.templates.common.roofline import Footprint, Work
-from graphopt.lowering.templates.common.splitting import steps_of_part
+from graphopt.lowering.templates.common.splitting import trips_of_part
 from graphopt.lowering.templates.common.template import Tensors
 from graphopt.lowering.templates.common.tiling import (
     ADDRESSING_REGISTERS,
@@ -78,7 +78,8 @@ class Streaming(Modelled[R]):
     def tilings(self, problem: R, gpu: Gpu) -> Iterator[Tiles]:
         """Lanes lie along whichever axis is contiguous, so that loads coalesce."""
         rows, length = problem.rows, problem.columns
-        for waves, unroll in itertools.product((4, 2, 1, 8), (1, 2, 4, 8)):
+        many, few = ((4, 2, 1, 8), (1, 2, 4, 8)), ((4,), (1, 4))
+        for waves, unroll in itertools.product(*(few if problem.is_thrifty else many)):
             block = waves * gpu.wave_size * problem.vector * unroll
             if problem.strided and rows != 1:
                 across = (covering(rows, n * CACHE_LINE // problem.element_bytes) for n in (1, 4))
@@ -143,7 +144,7 @@ def _rows_in_a_line(nest: Group, main: Load | None, tensors: Mapping[int, Tensor
 def across_row(w: Writer, column: Var, tiles: Tiles) -> Iterator[str]:
     """Loops over this program's tiles of a row, and yields how many came before the one at hand."""
     steps = ceildiv(column.extent, tiles.columns)
-    first, stop = (w.index(bound) for bound in steps_of_part(steps, tiles))
-    with w.loop(Var("step", steps), 0 if tiles.split == 1 else first, stop) as step:
+    first, stop = trips_of_part(w, steps, tiles)
+    with w.loop(Var("step", steps), first, stop) as step:
         w.bind_tile(column, (1, tiles.columns), step)
         yield str(step) if tiles.split == 1 else f"{step} - {first}"

@@ -6,13 +6,14 @@ Atomics would save that kernel, but the order of their additions, and so the res
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from graphopt.ir.dtypes import FLOAT, HALVES
-from graphopt.ir.symbolic.dims import Shape, ceildiv, minimum
+from graphopt.ir.symbolic.dims import Shape, ceildiv
 from graphopt.ir.symbolic.polynomial import Dim
+from graphopt.lowering.emit.writer import Writer
 from graphopt.lowering.loop_ir.expressions import (
     Loop,
 )
@@ -25,8 +26,8 @@ Workspace = Callable[[ir.DataType, Shape], Tensor]
 
 class Stage(NamedTuple):
     nest: Group
-    finishes: bool = False
-    """This says whether it only combines parts, and so is not split itself."""
+    role: Literal["", "prepare", "finish"] = ""
+    """A stage that only prepares an operand, or only combines parts, has tiles of its own."""
 
 
 def part_of(tiles: Tiles) -> Var:
@@ -34,10 +35,12 @@ def part_of(tiles: Tiles) -> Var:
     return Var("part", tiles.split)
 
 
-def steps_of_part(steps: Dim, tiles: Tiles) -> tuple[Dim, Dim]:
-    """Returns where a program begins and stops, in a loop of `steps`."""
-    each, part = ceildiv(steps, tiles.split), part_of(tiles).index
-    return part * each, minimum((part + 1) * each, steps)
+def trips_of_part(w: Writer, steps: Dim, tiles: Tiles) -> tuple[object, object]:
+    """Writes where a program begins and stops, in a loop of `steps`."""
+    if tiles.split == 1:
+        return 0, w.count(steps)
+    each = w.count(ceildiv(steps, tiles.split))
+    return f"part * {each}", f"tl.minimum((part + 1) * {each}, {w.count(steps)})"
 
 
 def kept_type(loop: Loop) -> ir.DataType:

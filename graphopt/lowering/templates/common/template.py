@@ -85,6 +85,10 @@ class Template(ABC, Generic[P]):
         """Yields the loads whose tensors should have a certain axis fastest in memory."""
         return ()
 
+    def gathers(self, group: Group, load: Load, channels: Dim) -> bool:
+        """Says whether a copy with the wanted axis of `channels` fastest would pay."""
+        return False
+
     def natural_var(self, group: Group, tensors: Tensors) -> Var | None:
         """Returns the variable that runs fastest in the results, if no reader wants another."""
         return group.outer[-1]
@@ -95,8 +99,9 @@ class Template(ABC, Generic[P]):
 
     # Scheduling
 
-    has_wide_indices = False
-    """If so, all its variants compute their indices in 64 bits."""
+    def is_wide(self, problem: P) -> bool:
+        """Says whether all its variants compute their indices in 64 bits."""
+        return False
 
     @abstractmethod
     def choices(self, problem: P, gpu: Gpu, refused: frozenset[Tiles]) -> tuple[Choice, ...]:
@@ -126,6 +131,12 @@ class Template(ABC, Generic[P]):
 
     def table_entry(self, nest: Group, problem: P) -> TableEntry | None:
         return None
+
+    def prepared(
+        self, nest: Group, sized: P, tensors: Tensors, workspace: Workspace
+    ) -> tuple[list[Stage], Group]:
+        """Returns the passes that pay at these sizes, and the nest that reads their results."""
+        return [], nest
 
     def split(self, nest: Group, tiles: Tiles, workspace: Workspace) -> list[Stage]:
         """A template that offers tiles with a `split` says here which launches they take."""
