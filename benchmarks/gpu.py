@@ -2,6 +2,8 @@
 
     python benchmarks/gpu.py [NAME ...] [--short] [--output gpu.jsonl]
 
+The name "layers" stands for the single layers of layers.py, at production sizes.
+
 It needs no network: the weights are random. Inputs are on the device, and each run is waited for.
 Each result is printed and appended to the output as it comes, so a run cut short keeps them.
 """
@@ -26,6 +28,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from layers import Layer, production_layers
 from networks import Network, export
 from random_networks import BUILDERS, random_network
 
@@ -39,7 +42,8 @@ Run = Callable[[Feed], torch.Tensor]
 CONTENDERS = ("graphopt", "eager", "torch.compile", "reduce-overhead")
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
 """A result that is further from eager float32's, as a share of its largest value, gets no time."""
-SHORT_NETWORKS, SHORT_SECONDS, SHORT_TEST_SECONDS = ("minilm", "resnet50"), 560, 100
+LAYERS = "layers"
+SHORT_NETWORKS, SHORT_SECONDS, SHORT_TEST_SECONDS = (LAYERS, "minilm", "resnet50"), 560, 100
 TESTS = ("tests/lowering", "tests/ops", "tests/runtime", "tests/bundle", "tests/generation")
 SHORT_TESTS = ("tests/lowering/emit/test_rounding.py", "tests/lowering/templates/test_templates.py")
 
@@ -127,14 +131,45 @@ def time_network(name: str, arguments: argparse.Namespace, folder: Path) -> None
     sys.exit(bool(faults))
 
 
+@torch.no_grad()
+def time_layers(_: str, arguments: argparse.Namespace, __: Path) -> None:
+    """Eager torch's result is the right one here, since a float32 twin may not fit the memory."""
+    os.setsid()
+    device, faults = "cuda" if torch.cuda.is_available() else "cpu", 0
+    seconds = 0 if arguments.tiny else 0.2 if arguments.short else 1
+    for contender, (name, layer) in product(
+        CONTENDERS[:3], production_layers(arguments.tiny).items()
+    ):
+        try:
+            feed = layer.feed(device)
+            wanted = layer.peer(*feed.values()).float()
+            found = figures(layer_runner(contender, layer), feed, wanted, "float16", seconds)
+        except Exception as error:
+            found = {"fault": cause(error)}
+        faults += contender == "graphopt" and "fault" in found
+        record(arguments.output, layer=name, by=contender, **found)
+    sys.exit(bool(faults))
+
+
+def layer_runner(contender: str, layer: Layer) -> Run:
+    if contender == "graphopt":
+        program = graphopt.compile(layer.model(), backend="triton", fallback=False, check=False)
+        return lambda feed: program.run(feed)["y"]
+    torch.compiler.reset()
+    peer = layer.peer if contender == "eager" else torch.compile(layer.peer, dynamic=False)
+    return lambda feed: peer(*feed.values())
+
+
 def time_networks(arguments: argparse.Namespace, deadline: float) -> bool:
     """Each network gets an equal share of the time that is left."""
-    names, went_well = arguments.names or (SHORT_NETWORKS if arguments.short else BUILDERS), True
+    names = arguments.names or (SHORT_NETWORKS if arguments.short else (LAYERS, *BUILDERS))
+    went_well = True
     for done, name in enumerate(names):
         share = (deadline - time.monotonic()) / (len(names) - done)
         with tempfile.TemporaryDirectory() as folder:
             child = multiprocessing.get_context("spawn").Process(
-                target=time_network, args=(name, arguments, Path(folder))
+                target=time_layers if name == LAYERS else time_network,
+                args=(name, arguments, Path(folder)),
             )
             child.start()
             try:
@@ -151,12 +186,14 @@ def time_networks(arguments: argparse.Namespace, deadline: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BUILDERS)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"default: all of {', '.join([LAYERS, *BUILDERS])}"
+    )
     parser.add_argument("--short", action="store_true", help="end within ten minutes")
     parser.add_argument("--tiny", action="store_true", help="only show that this works; no GPU")
     parser.add_argument("--output", type=Path, default=Path("gpu.jsonl"))
     arguments, has_gpu = parser.parse_args(), torch.cuda.is_available()
-    if unknown := set(arguments.names) - BUILDERS.keys():
+    if unknown := set(arguments.names) - {LAYERS, *BUILDERS}:
         parser.error(f"there is no network {min(unknown)}")
     if not (has_gpu or arguments.tiny):
         parser.error("torch sees no GPU")

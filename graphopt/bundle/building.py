@@ -136,7 +136,7 @@ class _Contents:
         data = {
             "kernels": kernels,
             **PlanWriter(self._weight, self._fragment).plan(plan),
-            "tuned": [(x.m, x.gemm, x.tiles, x.microseconds) for x in rows if x],
+            "tuned": [(x.m, x.subject, x.tiles, x.microseconds) for x in rows if x],
             "refused": self._pool.refused(gpu),
         }
         self.members[f"{gpu.name}/plan.json"] = json.dumps(data, separators=(",", ":")).encode()

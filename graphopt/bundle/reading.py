@@ -26,7 +26,7 @@ from graphopt.parsers.onnx.strings import parse_model
 from graphopt.plan.steps import Plan
 from graphopt.plan.stored import Data, PlanReader
 from graphopt.rocm.gpus import Gpu, gpu_like
-from graphopt.rocm.tables import Gemm, Row
+from graphopt.rocm.tables import Gemm, Layer, Row, Subject
 from graphopt.rocm.toolchain import CodeObject, Kernel, code_suffix
 from graphopt.runtime.feeds import Port, Signature
 
@@ -121,8 +121,15 @@ class Bundle:
         with _reading():
             data, gpu = self._plan(target), target.gpu
             rows = [
-                Row(gpu.arch, gpu.compute_units, int(m), Gemm(*gemm), tuple(tiles), float(time))
-                for m, gemm, tiles, time in data["tuned"]
+                Row(
+                    gpu.arch,
+                    gpu.compute_units,
+                    int(m),
+                    _subject(subject),
+                    tuple(tiles),
+                    float(time),
+                )
+                for m, subject, tiles, time in data["tuned"]
             ]
             return Choices(frozenset(data["refused"]), rows)
 
@@ -175,3 +182,7 @@ def _port(data: Data) -> tuple[str, Port]:
     dtype = data["dtype"] and ir.DataType[data["dtype"]]
     shape = None if data["shape"] is None else tuple(data["shape"])
     return str(data["name"]), Port(dtype, shape, bool(data["required"]))
+
+
+def _subject(fields: list[Any]) -> Subject:
+    return Layer(*fields) if isinstance(fields[0], str) else Gemm(*fields)

@@ -17,7 +17,7 @@ from graphopt.ir.symbolic.polynomial import Dim, product
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.limits import widest_grid
-from graphopt.rocm.tables import Gemm, Row
+from graphopt.rocm.tables import Row, Subject
 from graphopt.rocm.toolchain import Kernel
 
 ALIGNMENT = 16
@@ -108,8 +108,8 @@ class KernelStep:
     """These need every buffer aligned to ALIGNMENT, `small` below SMALL_LIMIT, and a flat grid."""
     measure: Dim
     small: tuple[Dim, ...]
-    gemm: Gemm | None = None
-    """This is the product, if tuned tables can name it. The measure is then its M."""
+    subject: Subject | None = None
+    """Tuned tables know the step by this, if they can name it. The measure is then their M."""
     checks: tuple[str, ...] = ()
     """This says what each part of a bounds check looks at.
 

@@ -98,7 +98,7 @@ def _launch(launch: Launch) -> Data:
         "reads": launch.reads,
         "writes": launch.writes,
         "sizes": list(map(_size, launch.sizes)),
-        "tiles": launch.tiles,
+        "tiles": launch.tiles.shape,
     }
 
 

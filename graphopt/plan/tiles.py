@@ -22,3 +22,13 @@ class Tiles(NamedTuple):
     """The compiler keeps to the registers that let so many fit. With 0 it takes what it likes."""
     k_pack: int = 1
     """One read from LDS fetches the operands of this many matrix instructions."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """This leaves out the options for the compiler."""
+        return self[:6]
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        """A table's row has the options only if they are not the defaults."""
+        return self.shape if self == Tiles(*self.shape) else tuple(self)

@@ -22,16 +22,19 @@ from graphopt.rocm.tables import (
     BYTES,
     FLOATS,
     FORMS,
+    LAYER_KINDS,
     PACKED,
     SCALE_BLOCK,
     Gemm,
+    Layer,
     Row,
+    Subject,
     Table,
     best_rows,
     float8_of,
 )
 
-VERSION = 1
+VERSION = 2
 _TILE_RANGES = {
     "tile_m": (16, 256),
     "tile_n": (16, 256),
@@ -42,7 +45,12 @@ _TILE_RANGES = {
 }
 _KEY = ("gfx", "cu_num", "M", "N", "K", "dtype_a", "dtype_b", "form")
 COLUMNS = (*_KEY, *_TILE_RANGES, "us", "source", "version")
-_OWN = frozenset(map(str.lower, COLUMNS))
+_OPTIONS = {"matrix_instr_nonkdim": (16, 32), "waves_per_eu": range(9), "kpack": (1, 2)}
+"""These are Triton's names. Each has the values that it may take, the default first."""
+_NEWER_COLUMNS = (*_OPTIONS, "layer_kind", "layer_shape")
+"""A table that needs none of these is written as version 1, which every release reads."""
+_OWN = frozenset(map(str.lower, (*COLUMNS, *_NEWER_COLUMNS)))
+_LAYER_SHAPE = r"[0-9?x]{1,200}( [a-z0-9-]{1,40}){1,8}"
 _LEGACY_ARCHS = {80: "gfx942", 304: "gfx942", 256: "gfx950"}
 _ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "i8": "int8"}
 _NO_TIME = r"|[+-]?(inf(inity)?|nan)|-[0-9.,]+|[0.,]+"
@@ -126,14 +134,21 @@ def add_rows(path: Path, rows: Iterable[Row]) -> list[Row]:
         merged = best_rows(map(with_architecture, (*rows_to_keep(path), *rows)))
         others = dict.fromkeys(name for row in merged for name, _ in row.notes)
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow([*COLUMNS, *others])
-        for row in merged:
-            key, notes = (row.gfx, row.cu_num, row.m, *row.gemm), dict(row.notes)
-            result = row.microseconds, "measured" if row.measured else "modelled", VERSION
-            writer.writerow([*key, *(row.tiles or ()), *result, *map(notes.get, others)])
+        rows_of_cells = [_cells_of(row) for row in merged]
+        is_newer = any(cells.keys() & _NEWER_COLUMNS for cells in rows_of_cells)
+        writer.writerow(names := [*COLUMNS, *_NEWER_COLUMNS * is_newer, *others])
+        for cells in rows_of_cells:
+            writer.writerow(map((cells | {"version": VERSION if is_newer else 1}).get, names))
         with atomic_write(path) as file:
             file.write(text.getvalue().encode())
     return merged
+
+
+def _cells_of(row: Row) -> dict[str, object]:
+    names = ("layer_kind", "layer_shape") if isinstance(row.subject, Layer) else _KEY[3:]
+    cells: dict[str, object] = {"gfx": row.gfx, "cu_num": row.cu_num, "M": row.m, **dict(row.notes)}
+    cells |= zip((*names, *_TILE_RANGES, *_OPTIONS), (*row.subject, *(row.tiles or ())))
+    return cells | {"us": row.microseconds, "source": "measured" if row.measured else "modelled"}
 
 
 def _text(path: Path) -> str:
@@ -195,27 +210,37 @@ def _is_tuned(cells: dict[str, str]) -> bool:
 
 
 def _row(cells: dict[str, str], file: str, line: int) -> Row:
-    if cells.get("version") and _whole(cells, "version") != VERSION:
+    if cells.get("version") and _whole(cells, "version") > VERSION:
         raise GraphoptError(
-            f"its format version is {cells['version']}, and this graphopt reads version "
-            f"{VERSION}; upgrade graphopt"
+            f"its format version is {cells['version']}, and this graphopt reads up to "
+            f"version {VERSION}; upgrade graphopt"
         )
     is_tuned, origin = _is_tuned(cells), f"{printable(file)}:{line}"
     gfx = cells.get("gfx", "").lower().partition(":")[0]
     if gfx and not re.fullmatch(ARCHITECTURE, gfx):
         raise GraphoptError(f"gfx is {quote(gfx)}, which is no architecture")
     units = _whole(cells, "cu_num") if is_tuned or cells.get("cu_num") else 0
-    m, n, k = (_whole(cells, name) for name in "MNK")
+    m = _whole(cells, "M")
     if not is_tuned:
+        n, k = _whole(cells, "N"), _whole(cells, "K")
         time = None if re.fullmatch(_NO_TIME, cells.get("us", "").lower()) else _time(cells)
         gemm, any_float8 = _foreign_gemm(n, k, cells, file, gfx or _LEGACY_ARCHS.get(units, ""))
         if gemm.form == "blockscale" and k <= SCALE_BLOCK:  # One block has one scale a row.
             gemm = gemm._replace(form="plain")
         return Row(gfx, units, m, gemm, None, time, time is not None, origin, (), any_float8)
-    time, gemm = _time(cells), _gemm(n, k, cells)
+    time, subject = _time(cells), _subject(cells)
     measured = _choice(cells, "source", ("measured", "modelled", "modeled")) == "measured"
     notes = tuple((name, cell) for name, cell in cells.items() if name not in _OWN and cell)
-    return Row(gfx, units, m, gemm, _tiles(cells, gemm), time, measured, origin, notes)
+    return Row(gfx, units, m, subject, _tiles(cells, subject), time, measured, origin, notes)
+
+
+def _subject(cells: dict[str, str]) -> Subject:
+    if not cells.get("layer_kind"):
+        return _gemm(_whole(cells, "N"), _whole(cells, "K"), cells)
+    shape = " ".join(_cell(cells, "layer_shape").lower().split())
+    if not re.fullmatch(_LAYER_SHAPE, shape):
+        raise GraphoptError(f"layer_shape is {quote(shape)}, but must be like '1x?x64x576 16-bit'")
+    return Layer(_choice(cells, "layer_kind", LAYER_KINDS), shape)
 
 
 def _gemm(n: int, k: int, cells: dict[str, str]) -> Gemm:
@@ -240,17 +265,24 @@ def _foreign_gemm(n: int, k: int, cells: dict[str, str], file: str, gfx: str) ->
     return Gemm(n, k, dtype, dtype, "blockscale" if has_blocks else "plain"), any_float8
 
 
-def _tiles(cells: dict[str, str], gemm: Gemm) -> tuple[int, ...]:
+def _tiles(cells: dict[str, str], subject: Subject) -> tuple[int, ...]:
+    """A layer's tiles are checked against its own candidates when they are used."""
     for name, (least, most) in _TILE_RANGES.items():
-        value, least = (
-            _whole(cells, name),
-            32 if name == "tile_k" and gemm.dtype_a in BYTES else least,
-        )
+        value = _whole(cells, name)
+        if isinstance(subject, Layer):
+            least, most = (1, _LARGEST_SIZE) if name.startswith("tile") else (least, most)
+        elif name == "tile_k" and subject.dtype_a in BYTES:
+            least = 32
         any_count = name in ("stages", "split_k")
         if not least <= value <= most or not (any_count or value.bit_count() == 1):
             kind = "" if any_count else "a power of two "
             raise GraphoptError(f"{name} is {value}, but must be {kind}from {least} to {most}")
-    return tuple(_whole(cells, name) for name in _TILE_RANGES)
+    tiles = tuple(_whole(cells, name) for name in _TILE_RANGES)
+    options = tuple(
+        int(_choice(cells, name, list(map(str, values)))) if cells.get(name) else values[0]
+        for name, values in _OPTIONS.items()
+    )
+    return tiles if options == tuple(x[0] for x in _OPTIONS.values()) else tiles + options
 
 
 def _cell(cells: dict[str, str], name: str) -> str:

@@ -1,4 +1,4 @@
-"""Tuned GEMM tables: which tiles are best for a product's sizes and types on one GPU."""
+"""Tuned tables: which tiles are best for a kernel's sizes and types on one GPU."""
 
 from __future__ import annotations
 
@@ -36,13 +36,35 @@ class Gemm(NamedTuple):
         return f"N={self.n} K={self.k} {self.dtype_a} x {self.dtype_b}{form}"
 
 
+class Layer(NamedTuple):
+    """This is a convolution, an attention or a reduction, for any value of its dynamic sizes."""
+
+    kind: str
+    shape: str
+    """This has its sizes, with "?" for a dynamic one, and then what else its tiles depend on."""
+
+    @property
+    def n(self) -> int:
+        """A product's N decides how a large M is padded. A layer's M is always padded alike."""
+        return 0
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.shape}"
+
+
+LAYER_KINDS = ("conv", "attention", "reduction")
+Subject = Gemm | Layer
+Key = tuple[str, int, Subject, int]
+
+
 @dataclass(frozen=True)
 class Row:
     gfx: str
     """This is empty in a legacy table, whose rows go by `cu_num` alone."""
     cu_num: int
     m: int
-    gemm: Gemm
+    """For a layer, this is the product of the dynamic sizes that its tilings go by."""
+    subject: Subject
     tiles: tuple[int, ...] | None
     """This is None if the row only names a shape, as aiter's do."""
     microseconds: float | None = None
@@ -55,12 +77,13 @@ class Row:
     """This says whether the file names no kind of float8, and so means each GPU's own."""
 
     def gemm_on(self, gpu: Gpu) -> Gemm:
+        assert isinstance(self.subject, Gemm)
         own = float8_of(gpu)
-        return self.gemm._replace(dtype_a=own, dtype_b=own) if self.any_float8 else self.gemm
+        return self.subject._replace(dtype_a=own, dtype_b=own) if self.any_float8 else self.subject
 
     @property
-    def key(self) -> tuple[str, int, Gemm, int]:
-        return self.gfx, self.cu_num, self.gemm, self.m
+    def key(self) -> Key:
+        return self.gfx, self.cu_num, self.subject, self.m
 
     def suits(self, gpu: Gpu) -> bool:
         return self.gfx in ("", gpu.arch) and self.cu_num == gpu.compute_units
@@ -76,7 +99,8 @@ def best_rows(rows: Iterable[Row]) -> list[Row]:
     A measured row beats a modelled one; then the fastest wins.
     """
     ranked = sorted(rows, key=lambda row: (not row.measured, row.microseconds, row.tiles))
-    return sorted({row.key: row for row in reversed(ranked)}.values(), key=lambda row: row.key)
+    best = {row.key: row for row in reversed(ranked)}.values()
+    return sorted(best, key=lambda row: (isinstance(row.subject, Layer), row.key))
 
 
 def paddings(m: int, n: int) -> list[int]:
@@ -88,13 +112,13 @@ def paddings(m: int, n: int) -> list[int]:
 
 class Table:
     def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self._rows: dict[Gemm, list[Row]] = defaultdict(list)
+        self._rows: dict[Subject, list[Row]] = defaultdict(list)
         for row in best_rows(row for row in rows if row.tiles):
-            self._rows[row.gemm].append(row)
+            self._rows[row.subject].append(row)
 
-    def rows(self, gpu: Gpu, gemm: Gemm) -> dict[int, Row]:
+    def rows(self, gpu: Gpu, subject: Subject) -> dict[int, Row]:
         """Returns the rows by their M. A row that names the architecture hides a legacy one."""
-        return {row.m: row for row in self._rows.get(gemm, ()) if row.suits(gpu)}
+        return {row.m: row for row in self._rows.get(subject, ()) if row.suits(gpu)}
 
 
 def lookup(rows: Mapping[int, Row], m: int, n: int) -> Row | None:

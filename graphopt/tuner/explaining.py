@@ -1,4 +1,4 @@
-"""Says which tiles each of a model's products gets, and why."""
+"""Says which tiles each of a model's tunable kernels gets, and why."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphopt.plan.steps import Plan, Schedule
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.tables import Table, lookup
-from graphopt.tuner.shapes import TuningCase, products_of
+from graphopt.tuner.shapes import TuningCase, cases_of
 
 
 class Explanation(NamedTuple):
@@ -19,7 +19,7 @@ class Explanation(NamedTuple):
 
 def explain(plan: Plan, tuned: Table, sizes: Sequence[int]) -> list[Explanation]:
     found = []
-    for case, step in products_of(plan, sizes):
+    for case, step in cases_of(plan, sizes):
         schedule = step.schedule_for(case.m)
         reason = _reason(case, schedule, tuned)
         found.append(Explanation(case, schedule.tiles, reason))
@@ -27,14 +27,14 @@ def explain(plan: Plan, tuned: Table, sizes: Sequence[int]) -> list[Explanation]
 
 
 def _reason(case: TuningCase, schedule: Schedule, tuned: Table) -> str:
-    (gpu, gemm, m), row = case, schedule.row
+    (gpu, subject, m), row = case, schedule.row
     if row is None:
         reason = "the cost model"
     else:
         match = "exact M" if row.m == m else f"M padded to {row.m}"
         source = "measured" if row.measured else "modelled"
         reason = f"{match}: {row.origin}, {source} at {row.microseconds:g} us"
-    first = lookup(tuned.rows(gpu, gemm), m, gemm.n)
+    first = lookup(tuned.rows(gpu, subject), m, subject.n)
     if first is None:
         return f"{reason}: no row serves this M"
     return (

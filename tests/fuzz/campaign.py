@@ -1,6 +1,6 @@
 """Puts seeded random graphs through a part of graphopt, and prints each fault and the counts.
 
-    python -m tests.fuzz.campaign optimizer|conversion|kernels|networks FIRST_SEED COUNT [ARCH ...]
+    python -m tests.fuzz.campaign optimizer|conversion|kernels|networks|tilings FIRST COUNT [ARCH ...]
 
 Even seeds are grown from nothing, and odd ones are mutants of the rules' test graphs. With
 architectures, the kernels are compiled and run in the emulator, for each of them in turn.
@@ -28,6 +28,7 @@ from tests.fuzz.mutants import Mutant, rule_cases
 from tests.fuzz.random_graphs import Generator, valid_feeds
 from tests.fuzz.random_networks import check_network
 from tests.fuzz.running import main, not_ours
+from tests.fuzz.tilings import check_tilings
 from tests.support import assert_same, run, runner
 
 TOLERANCE, HALF_STEP = 2e-4, float(np.finfo(np.float16).eps)
@@ -154,6 +155,6 @@ def runs(model, reference=False):
 if __name__ == "__main__":
     rule_cases()
     part, first, count, *archs = sys.argv[1:]
-    chosen = globals()[f"check_{part}"]
+    chosen = check_tilings if part == "tilings" else globals()[f"check_{part}"]
     chosen = functools.partial(in_the_emulator, chosen, archs) if archs else chosen
-    sys.exit(bool(main(chosen, int(first), int(count), RULES)))
+    sys.exit(bool(main(chosen, int(first), int(count), () if part == "tilings" else RULES)))

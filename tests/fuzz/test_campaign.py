@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz import campaign, parsers, realistic, running
+from tests.fuzz import campaign, parsers, realistic, running, tilings
 
 QUICK = {"optimizer": 600, "conversion": 200, "kernels": 150}
 
@@ -30,3 +30,9 @@ def test_graphs_with_real_constants_keep_their_results(first):
 @pytest.mark.parametrize("first", range(0, 600, 60))
 def test_a_damaged_file_is_read_or_is_a_clear_error(first):
     assert {parsers.fuzz(seed) for seed in range(first, first + 60)} == {True, False}
+
+
+@pytest.mark.parametrize("seed", range(4 * len(tilings.LAYERS)))
+def test_a_random_tiling_gives_the_right_results(seed, compiled):
+    tilings.check_tilings(seed, counts := Counter())
+    assert counts["inputs"]

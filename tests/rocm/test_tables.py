@@ -6,7 +6,7 @@ import pytest
 from graphopt import GraphoptError
 from graphopt.rocm.gpus import gpu_named
 from graphopt.rocm.table_files import add_rows, load_table, read_rows
-from graphopt.rocm.tables import Gemm, Row, Table, boundaries, lookup
+from graphopt.rocm.tables import Gemm, Layer, Row, Table, boundaries, lookup
 from tests.support import ROOT
 
 FIXTURE = ROOT / "tests" / "fixtures" / "gemm-v1.csv"
@@ -52,7 +52,7 @@ def test_a_spreadsheets_table_reads_the_same(tmp_path, text):
         ("21.5", "", "line 4: us is missing"),
         ("gfx950", "mi355", "line 4: gfx is 'mi355'"),
         ("float32,plain", "float16,plain", "line 3: dtype_b is 'float16'"),
-        ("4.25,modelled,1", "4.25,modelled,2", "line 3: its format version is 2.*upgrade"),
+        ("4.25,modelled,1", "4.25,modelled,3", "line 3: its format version is 3.*upgrade"),
         (",M,", ",rows,", "no header names"),
     ],
 )
@@ -140,8 +140,8 @@ def test_aiters_tables_give_shapes_and_times_but_no_tiles(tmp_path, caplog):
         "gfx942", 304, 8, Gemm(64, 256, *["float8_e4m3fnuz"] * 2, "blockscale"), None, 9.5, True
     )
     (row,) = read(tmp_path, "cu_num,M,N,K,q_dtype_w,kernelId,us\n80,1,64,256,torch.int8,3,9.5\n")
-    assert row.gemm == Gemm(64, 256, "int8", "int8")
-    assert not load_table(None, [tmp_path / "t.csv"]).rows(gpu_named("mi308x"), row.gemm)
+    assert row.subject == Gemm(64, 256, "int8", "int8")
+    assert not load_table(None, [tmp_path / "t.csv"]).rows(gpu_named("mi308x"), row.subject)
     assert "has no tiles" in caplog.text
     with pytest.raises(GraphoptError, match="list of shapes"):
         add_rows(tmp_path / "t.csv", [ROW])
@@ -181,7 +181,9 @@ def test_a_batch_of_one_is_a_product_and_the_other_rows_are_left_out(tmp_path, c
     rows = read(
         tmp_path, "B,M,N,K,us\n1,32,160,512,4\n12,32,160,512,21.5\n", "bf16_tuned_batched_gemm.csv"
     )
-    assert [(x.gemm, x.microseconds) for x in rows] == [(Gemm(160, 512, "bfloat16", "bfloat16"), 4)]
+    assert [(x.subject, x.microseconds) for x in rows] == [
+        (Gemm(160, 512, "bfloat16", "bfloat16"), 4)
+    ]
     assert "batches of products are not tuned, which leaves out 1 of its rows" in caplog.text
 
 
@@ -194,4 +196,26 @@ def test_a_batch_of_one_is_a_product_and_the_other_rows_are_left_out(tmp_path, c
 )
 def test_a_models_name_does_not_overrule_a_files_own_type(tmp_path, name, header, dtype):
     (row,) = read(tmp_path, f"{header}\n16,256,512,torch.bfloat16\n", name)
-    assert row.gemm.dtype_b == dtype
+    assert row.subject.dtype_b == dtype
+
+
+def test_a_version_2_table_reads_and_is_written_the_same(tmp_path):
+    rows = read_rows(fixture := FIXTURE.with_name("gemm-v2.csv"))
+    assert rows[0] == ROW
+    assert rows[2].subject == Layer("attention", "8x?x?x64x64 16-bit causal")
+    assert rows[2].tiles == (128, 64, 1, 4, 1, 1, 32, 2, 1)
+    add_rows(tmp_path / "t.csv", rows[::-1])
+    assert (tmp_path / "t.csv").read_text() == fixture.read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (",32,2,1,", ",24,2,1,", "matrix_instr_nonkdim"),
+        ("attention", "pool", "layer_kind"),
+        ("8x?", "=8", "layer_shape"),
+    ],
+)
+def test_a_bad_cell_of_version_2_is_named(old, new, cause, tmp_path):
+    with pytest.raises(GraphoptError, match=f"line 4: {cause}"):
+        read(tmp_path, FIXTURE.with_name("gemm-v2.csv").read_text().replace(old, new))

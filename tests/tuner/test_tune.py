@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,11 @@ from graphopt.lowering.loop_ir.access import typical
 from graphopt.parsers.onnx import read_proto
 from graphopt.rocm.gpus import DEFAULT_GPU
 from graphopt.rocm.table_files import add_rows, read_rows
-from graphopt.rocm.tables import Gemm, Row, Table
+from graphopt.rocm.tables import LAYER_KINDS, Gemm, Row, Table
+from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.runtime.launchers.interpreter import Interpreter
-from graphopt.tuner import operands, search
+from graphopt.tuner import operands
+from graphopt.tuner.benches import GemmBench, benches_of
 from graphopt.tuner.gemm_graphs import gemm_model
 from tests.support import assert_same, make_feed, parse, run
 
@@ -42,9 +45,9 @@ def test_a_dynamic_m_dispatches_among_the_rows_and_the_cost_model(model):
             if m == 5
             else ROWS[1].tiles
             if 16 < m <= 32
-            else plain.schedule_for(m).launches[0].tiles
+            else plain.schedule_for(m).tiles.stored
         )
-        assert tuned.schedule_for(m).launches[0].tiles == wanted
+        assert tuned.schedule_for(m).tiles.stored == wanted
     add_rows(model.with_suffix(".gemm.csv"), ROWS)
     program = graphopt.compile(model, backend="triton")
     for sizes in ((1, 4), (1, 5), (2, 9), (4, 8), (3, 11), (0, 2)):
@@ -59,7 +62,7 @@ def test_a_static_m_takes_its_padded_row():
         .plan(DEFAULT_GPU, None, Table(ROWS))
         .kernel_steps
     )
-    assert step.pick(typical)[0].tiles == ROWS[1].tiles
+    assert step.pick(typical)[0].tiles.stored == ROWS[1].tiles
     feed = make_feed(static, [1])
     program = make_program(read_proto(static), Settings(tuned=lambda: Table(ROWS)))
     assert_same([program.run(feed)["y"]], run(static, feed))
@@ -109,24 +112,26 @@ def test_on_a_gpu_the_fastest_right_candidate_wins_and_an_interrupted_run_resume
         ("tune", model, "--m", "16,32", "--candidates", "3"),
     )
     add_rows(table, [replace(ROWS[1], cu_num=80, microseconds=0.1)])
-    tried, launch, measure = [], Interpreter.launch, search._measured
+    tried, launch, measure = [], Interpreter.launch, GemmBench.stopwatch
 
     def first_is_wrong(launcher, kernel, programs, tensors, sizes):
         launch(launcher, kernel, programs, tensors, sizes)
         if len(tried) == 1:
             tensors[-1].mul_(1.01)
 
-    def counted(problem, batch, timer):
-        for candidate in batch:
+    def counted(bench, timer):
+        def seconds(tiles):
             if len(tried) == 3 and not pretended.resumed:
                 raise KeyboardInterrupt
-            tried.append(candidate.tiles)
-            yield from measure(problem, [candidate], timer)
+            tried.append(tiles.stored)
+            return measure(bench, timer)(tiles)
+
+        return seconds
 
     # The wrong one is the fastest, and the cost model's last is faster than its second.
     pretended.milliseconds, pretended.resumed = lambda *_: {1: 1, 2: 100}.get(len(tried), 10), False
     monkeypatch.setattr(Interpreter, "launch", first_is_wrong)
-    monkeypatch.setattr(search, "_measured", counted)
+    monkeypatch.setattr(GemmBench, "stopwatch", counted)
     assert "gives wrong results" in command(*arguments, status=130)["stderr"]
     assert [(row.m, row.measured) for row in read_rows(table)] == [(16, True), (32, False)]
     assert read_rows(table)[0].tiles == tried[2]
@@ -185,10 +190,62 @@ def test_merge_writes_the_clean_table_and_leaves_its_inputs(tmp_path, command):
 def test_each_kind_of_product_has_a_graph_that_tables_know_by_its_name(kinds):
     gemm = Gemm(24, 300, *kinds)
     assert [
-        step.gemm
+        step.subject
         for step in planner_for(gemm_model(gemm), fallback=False).plan(DEFAULT_GPU).kernel_steps
     ] == [gemm]
     given = operands.Operands(gemm, 5, torch.device("cpu"))
     result = make_program(gemm_model(gemm), Settings(fallback=False)).run(given.feed)["y"]
     assert given.agree_with(result)
     assert not given.agree_with(result * np.float32(1.1))
+
+
+LAYERS = parse(
+    """(float[1, 8, 6, W] x, float[1, 2, T, 16] q) => (y, z) {
+    c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Softmax<axis = 3>(c) z = Attention<is_causal = 1>(q, q, q) }""",
+    23,
+    w=(16, 8, 3, 3),
+)
+
+
+def test_convolutions_attention_and_reductions_are_timed_and_take_their_rows(
+    command, pretended, tmp_path
+):
+    onnx.save(LAYERS, path := tmp_path / "layers.onnx")
+    clock = itertools.count(1)
+    pretended.milliseconds = lambda *_: 1000 / next(clock)
+    found = command("tune", path, "--m", "32", "--candidates", "2")
+    assert {x["layer_kind"]: x["source"] for x in found["rows"]} == dict.fromkeys(
+        LAYER_KINDS, "measured"
+    )
+    rows = {row.subject: row for row in read_rows(path.with_suffix(".gemm.csv"))}
+    plan = planner_for(read_proto(LAYERS), fallback=False).plan(
+        measuring_gpu().gpu, None, Table(rows.values())
+    )
+    assert {x.subject: x.schedule_for(30).row for x in plan.kernel_steps} == rows
+    feed = make_feed(LAYERS, (5, 30))
+    results = graphopt.compile(path, backend="triton").run(feed)
+    assert_same(list(results.values()), run(LAYERS, feed))
+
+
+def test_a_layer_whose_results_are_wrong_gets_no_time(pretended, monkeypatch):
+    planner = planner_for(read_proto(LAYERS), fallback=False)
+    bench, launch = next(benches_of(planner, DEFAULT_GPU, [32])), Interpreter.launch
+    seconds = bench.stopwatch(measuring_gpu())
+    assert seconds(bench.ranked()[0])
+
+    def wrong(launcher, kernel, programs, tensors, sizes):
+        launch(launcher, kernel, programs, tensors, sizes)
+        tensors[-1].mul_(1.01)
+
+    monkeypatch.setattr(Interpreter, "launch", wrong)
+    assert seconds(bench.ranked()[0]) is None
+
+
+def test_a_row_that_is_none_of_a_layers_own_tilings_is_passed_over():
+    planner = planner_for(read_proto(LAYERS), fallback=False)
+    odd = [
+        Row("gfx942", 304, 32, x.subject, (2, 2, 2, 1, 1, 5), 1)
+        for x in planner.plan(DEFAULT_GPU).kernel_steps
+    ]
+    steps = planner.plan(DEFAULT_GPU, None, Table(odd)).kernel_steps
+    assert [step.schedule_for(32).row for step in steps] == [None] * 3

@@ -13,14 +13,16 @@ from graphopt.compiler import planner_for
 from graphopt.errors import GraphoptError, about, printable
 from graphopt.lowering.schedule.planner import Planner
 from graphopt.parsers.source import Source
+from graphopt.plan.tiles import Tiles
 from graphopt.rocm import table_files
 from graphopt.rocm.compile_pool import CompilePool
 from graphopt.rocm.gpus import Gpu
-from graphopt.rocm.tables import Table
+from graphopt.rocm.tables import Gemm, Table
 from graphopt.rocm.targets import targets
 from graphopt.rocm.toolchain import require_triton
 from graphopt.runtime.launchers.choice import measuring_gpu
 from graphopt.tuner import search, shapes
+from graphopt.tuner.benches import Bench, GemmBench, benches_of
 from graphopt.tuner.explaining import explain
 from graphopt.tuner.gemm_graphs import gemm_model
 
@@ -45,16 +47,17 @@ def main(arguments: Namespace) -> Reply:
         with about(path):
             Source(path).require_apart(output)
     cases = shapes.listed_problems(listed, gpus)
+    benches: list[Bench] = [GemmBench(x, x.subject) for x in cases if isinstance(x.subject, Gemm)]
     for planner in (_planner(arguments, path) for path in models):
-        cases += [x for gpu in gpus for x, _ in shapes.products_of(planner.plan(gpu), arguments.m)]
-    if not cases:
-        return Reply("There is no product with a static N and K to tune.", {"rows": []})
-    outcomes = search.tune(list(dict.fromkeys(cases)), output, arguments.candidates, arguments.jobs)
+        benches += [bench for gpu in gpus for bench in benches_of(planner, gpu, arguments.m)]
+    if not benches:
+        return Reply("There is no kernel that a table can name.", {"rows": []})
+    outcomes = search.tune(benches, output, arguments.candidates, arguments.jobs)
     times = shapes.listed_times(listed)
     rows = [
         _problem_data(case)
+        | _tiles_data(Tiles(*row.tiles or ()))
         | {
-            "tiles": row.tiles,
             "us": row.microseconds,
             "source": "measured" if row.measured else "modelled",
             "new": is_new,
@@ -76,13 +79,20 @@ def main(arguments: Namespace) -> Reply:
     )
 
 
-_PROBLEM_TITLES = ("Product", "GPU", "M", "Tile", "Waves", "Stages", "Split")
+_PROBLEM_TITLES = ("Kernel", "GPU", "M", "Tile", "Waves", "Stages", "Split")
 
 
 def _problem_data(case: shapes.TuningCase) -> dict[str, Any]:
-    (gpu, gemm, m), (n, k, dtype_a, dtype_b, form) = case, case.gemm
-    key = {"gfx": gpu.arch, "cu_num": gpu.compute_units, "M": m, "N": n, "K": k}
-    return key | {"dtype_a": dtype_a, "dtype_b": dtype_b, "form": form, "product": str(gemm)}
+    gpu, subject, m = case
+    names = ("N", "K", "dtype_a", "dtype_b", "form")
+    key = {"gfx": gpu.arch, "cu_num": gpu.compute_units, "M": m, **dict.fromkeys(names)}
+    own = names if isinstance(subject, Gemm) else ("layer_kind", "layer_shape")
+    return key | dict(zip(own, subject)) | {"product": str(subject)}
+
+
+def _tiles_data(tiles: Tiles) -> dict[str, Any]:
+    options = {name: getattr(tiles, name) for name in Tiles._fields[len(tiles.shape) :]}
+    return {"tiles": tiles.shape, "options": options}
 
 
 def _problem_cells(data: dict[str, Any]) -> tuple[object, ...]:
@@ -132,14 +142,14 @@ def _explain(
         )
         for path in models
     ]
-    for gemm in dict.fromkeys(case.gemm for case in listed):
-        sizes = arguments.m or sorted({case.m for case in listed if case.gemm == gemm})
+    for gemm in dict.fromkeys(x.subject for x in listed if isinstance(x.subject, Gemm)):
+        sizes = arguments.m or sorted({case.m for case in listed if case.subject == gemm})
         planner = planner_for(gemm_model(gemm), fallback=False)
-        own = list(dict.fromkeys(case.gpu for case in listed if case.gemm == gemm))
+        own = list(dict.fromkeys(case.gpu for case in listed if case.subject == gemm))
         planned.append((planner, own, table_files.load_table(None, arguments.table), sizes))
     with CompilePool(arguments.jobs) as pool:
         rows = [
-            _problem_data(case) | {"tiles": tiles, "reason": reason}
+            _problem_data(case) | _tiles_data(tiles) | {"reason": reason}
             for planner, own, tuned, sizes in planned
             for plan in fitting_plans(planner, own, tuned, pool)
             for case, tiles, reason in explain(plan, tuned, sizes)

@@ -1,4 +1,4 @@
-"""Lays a tuned table's rows over the cost model's choices for a product."""
+"""Lays a tuned table's rows over the cost model's choices for a kernel."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from itertools import groupby
 from graphopt.lowering.templates.common.template import TableEntry
 from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.plan.tiles import Tiles
+from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Row, boundaries, lookup
 
 
@@ -16,17 +17,18 @@ def dispatch(
     rows: Mapping[int, Row],
     modelled: Sequence[Choice],
     refused: Collection[Tiles],
+    gpu: Gpu,
 ) -> tuple[Choice, ...]:
     """Returns a choice for each range of M. A row that the kernel cannot take is passed over."""
-    n, m, block = entry.gemm.n, entry.m, entry.block
+    m = entry.m
     tiles = {size: Tiles(*row.tiles) for size, row in rows.items() if row.tiles}
-    usable = {x: rows[x] for x, t in tiles.items() if t not in refused and block % t.depth == 0}
+    usable = {x: rows[x] for x, t in tiles.items() if t not in refused and entry.allows(t, gpu)}
     if not usable or not modelled:
         return tuple(modelled)
 
     def choice_at(size: int) -> Choice:
         model = next(x for x in modelled if x.limit is None or size <= x.limit)
-        row = lookup(usable, size, n)
+        row = lookup(usable, size, entry.subject.n)
         return Choice(tiles[row.m] if row else model.tiles, size, model.size, row)
 
     edges = sorted({*boundaries(usable), *(x.limit for x in modelled if x.limit is not None)})

@@ -29,9 +29,11 @@ def form_of(nest: Group, tensors: Mapping[int, Tensor]) -> tuple[Hashable, list[
 
     def described(item: Scalar | Store) -> Hashable:
         values = ((x.name, getattr(item, x.name)) for x in fields(item))
-        return type(item), *(slot[x] if name == "tensor" else spelled(x) for name, x in values)
+        return type(item).__name__, *(
+            slot[x] if name == "tensor" else spelled(x) for name, x in values
+        )
 
     stored = tuple((tensors[n].dtype, tensors[n].shape, tensors[n].layout) for n in numbers)
     fused = tuple((x.shape, x.reach, x.factors, x.convolves) for x in nest.fused)
-    body = tuple(map(described, (*nest.stores, *parts)))
+    body = *map(described, nest.stores), *map(described, parts)
     return (nest.outer, nest.inner, body, stored, fused), numbers

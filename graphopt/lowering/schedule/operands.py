@@ -73,13 +73,17 @@ def convert_float8_operands(kernels: Kernels, visible: Collection[int], gpu: Gpu
             data = float8.converted_weight(buffer.data, dtype)
             given[number] = replace(buffer, dtype=dtype, data=data)
     for group, operands in uses.items():
-        loads = {x: replace(x, dtype=types[x.tensor]) for _, x in operands if x.tensor in types}
+        loads: dict[Scalar, Scalar] = {
+            x: replace(x, dtype=types[x.tensor]) for _, x in operands if x.tensor in types
+        }
         dots = {x: replace(x, args=tuple(loads.get(y, y) for y in x.args)) for x, _ in operands}
         stores = tuple(
             replace(x, value=float8.converted(x.value, types.get(x.tensor, x.value.dtype)))
             for x in group.stores
         )
-        sums = {old: float8.rescaled(old, new) for old, new in dots.items() if old != new}
+        sums: dict[Scalar, Scalar] = {
+            old: float8.rescaled(old, new) for old, new in dots.items() if old != new
+        }
         groups.append(replace(group, stores=stores).replacing(sums))
     return Kernels(groups, tensors, given, kernels.round_of)
 

@@ -48,6 +48,7 @@ class Trial(NamedTuple):
     general: Launch
     tensors: dict[int, Tensor]
     """These include the workspaces."""
+    small: tuple[Dim, ...]
 
 
 class StepMaker:
@@ -98,7 +99,7 @@ class StepMaker:
     def trial(self, nest: Group, tiles: Tiles, size: int) -> Trial:
         job = self._job(nest, (), None)
         launches = tuple(self._launches(job, Choice(tiles, None, size), 0))
-        return Trial(launches, self._general(job), self.tensors)
+        return Trial(launches, self._general(job), self.tensors, self._limits(job, list(launches)))
 
     def _job(self, nest: Group, streams: Collection[int], fits: Fits | None) -> _Job:
         nest = template_for(nest).for_gpu(nest, self._gpu)
@@ -120,12 +121,12 @@ class StepMaker:
         if not all(launch.has_flat_grid(low) for launch in launches):
             return KernelStep(general, (), measure, ())
         # A table's rows go by M, though the measure of a static product is its batch.
-        measure, gemm = (entry.m, entry.gemm) if entry else (measure, None)
+        measure, subject = (entry.m, entry.subject) if entry else (measure, None)
         small = self._limits(job, launches)
         # With nothing misaligned and nothing large, no run can need a kernel besides that one.
         if general.kernel.promises and not small and len(launches) == 1:
             general = launches[0] if launches[0].has_flat_grid(high) else general
-        return KernelStep(general, schedules, measure, small, gemm)
+        return KernelStep(general, schedules, measure, small, subject)
 
     def _general(self, job: _Job) -> Launch:
         refused: frozenset[Tiles] = frozenset()
@@ -140,10 +141,12 @@ class StepMaker:
 
     def _schedules(self, job: _Job, entry: TableEntry | None) -> tuple[Schedule, ...]:
         refused: frozenset[Tiles] = frozenset()
-        rows = self._kernels.tuned.rows(self._gpu, entry.gemm) if entry else {}
+        rows = self._kernels.tuned.rows(self._gpu, entry.subject) if entry else {}
         for _ in range(_MOST_ATTEMPTS):
             choices = job.template.choices(job.problem, self._gpu, refused)
-            choices = dispatch(entry, rows, choices, refused) if entry and rows else choices
+            choices = (
+                dispatch(entry, rows, choices, refused, self._gpu) if entry and rows else choices
+            )
             if not choices:
                 break
             starts = (0, *((choice.limit or 0) + 1 for choice in choices))

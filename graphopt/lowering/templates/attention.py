@@ -49,7 +49,7 @@ from graphopt.lowering.templates.common.matrix import (
 from graphopt.lowering.templates.common.problem import Size
 from graphopt.lowering.templates.common.roofline import Work
 from graphopt.lowering.templates.common.splitting import Stage, Workspace, part_of, trips_of_part
-from graphopt.lowering.templates.common.template import Tensors
+from graphopt.lowering.templates.common.template import TableEntry, Tensors
 from graphopt.lowering.templates.common.tiling import (
     MATRIX_TILE,
     covering,
@@ -119,6 +119,11 @@ class Attention(Multiplying[AttentionProblem]):
         traits = operand_traits(nest, tensors, nest.loops, 3)
         traits["score_operations"] = _SOFTMAX_OPERATIONS + operations(nest.loops[0].args[3])
         return AttentionProblem(batch * heads, queries, keys, depth, width, **traits)
+
+    def table_entry(self, nest: Group, problem: AttentionProblem) -> TableEntry:
+        return self.layer_entry(
+            self.name, problem, *["causal"] * _logit_of(nest.loops[0]).is_causal
+        )
 
     def tilings(self, problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
         for m, n, waves in itertools.product((128, 64, 32, 16), (64, 32, 16, 128), (4, 2, 1, 8)):

@@ -37,7 +37,7 @@ from graphopt.lowering.loop_ir.expressions import (
     walk,
 )
 from graphopt.lowering.loop_ir.float8 import native_product
-from graphopt.lowering.loop_ir.indexing import Var, extents, indices, unflatten
+from graphopt.lowering.loop_ir.indexing import Var, extents, indices, variables
 from graphopt.lowering.loop_ir.tensors import Group, Store
 from graphopt.lowering.templates.common.bands import share_out_in_bands
 from graphopt.lowering.templates.common.matrix import (
@@ -161,13 +161,16 @@ class GemmTemplate(Multiplying[GemmProblem]):
         return GemmProblem(*shape, products=len(dots), block=dots[0].block, **traits)
 
     def table_entry(self, nest: Group, problem: GemmProblem) -> TableEntry | None:
-        """Tables name only a single product whose N and K are known."""
+        """Tables name a convolution, or a single product whose N and K are known."""
+        if _convolves(nest):
+            return self.layer_entry("conv", problem, *["paired"] * (problem.products > 1))
         types = {tensor.factors for tensor in nest.fused if tensor.factors}
         is_known = all(isinstance(size, int) and size for size in (problem.n, problem.k))
-        if problem.batch != 1 or len(types) != 1 or not is_known or _convolves(nest):
+        if problem.batch != 1 or len(types) != 1 or not is_known:
             return None
         form = "blockscale" if problem.block else "paired" if problem.products > 1 else "plain"
-        return TableEntry(Gemm(problem.n, problem.k, *types.pop(), form), problem.m, problem.block)
+        gemm = Gemm(problem.n, problem.k, *types.pop(), form)
+        return TableEntry(gemm, problem.m, lambda tiles, _: problem.block % tiles.depth == 0)
 
     def tilings(self, problem: GemmProblem, gpu: Gpu) -> Iterator[Tiles]:
         shallowest = MATRIX_TILE * (2 if problem.element_bytes == 1 else 1)
@@ -262,21 +265,12 @@ class GemmTemplate(Multiplying[GemmProblem]):
                 source = tensors[load.tensor]
                 if product(source.shape) != product(extents(sorted(load.free))):
                     continue
-                at, copy = (
-                    Var("x", product(source.shape)),
-                    workspace(operand.dtype, (product(source.shape),)),
-                )
-                index = dict(
-                    zip(
-                        source.in_memory(range(len(source.shape))),
-                        unflatten(at.index, source.in_memory(source.shape)),
-                    )
-                )
-                element = Load(
-                    load.dtype, load.tensor, tuple(index[axis] for axis in sorted(index))
-                )
-                store = Store(copy.id, (at.index,), rewrite(operand, {}, parts={load: element}))
-                stages.append(Stage(Group((at,), (), (store,), (copy,)), role="prepare"))
+                copy = workspace(operand.dtype, (product(source.shape),))
+                axes = variables("i", source.shape)
+                value = rewrite(operand, {}, parts={load: replace(load, index=indices(axes))})
+                store = Store(copy.id, (source.offset(indices(axes)),), value)
+                running = tuple(var for var in axes if var.extent != 1)
+                stages.append(Stage(Group(running, (), (store,), (copy,)), role="prepare"))
                 ready[operand] = copy.load((source.offset(load.index),))
         return stages, nest.replacing(ready)
 
@@ -374,10 +368,14 @@ def _products(group: Group) -> list[Loop]:
 
 def _converted_load(operand: Scalar) -> Load | None:
     """Returns the 8-bit float of which the operand is only another form."""
-    load, *others = loads_of(operand) or [None]
-    is_form = load is not None and load != operand and load.dtype in FLOAT8S and not others
-    has_index = any(isinstance(part, Position) for part in walk(operand))
-    return load if is_form and not has_index else None
+    loads = loads_of(operand)
+    if len(loads) != 1 or any(isinstance(part, Position) for part in walk(operand)):
+        return None
+    return (
+        loads[0]
+        if loads[0] != operand and loads[0].dtype in FLOAT8S and not loads[0].where
+        else None
+    )
 
 
 def _convolves(group: Group) -> bool:

@@ -34,7 +34,7 @@ from graphopt.lowering.templates.common.flexible import (
 )
 from graphopt.lowering.templates.common.rows import RowsProblem, across_row
 from graphopt.lowering.templates.common.splitting import Stage, Workspace, kept_type, part_of
-from graphopt.lowering.templates.common.template import Tensors
+from graphopt.lowering.templates.common.template import TableEntry, Tensors
 from graphopt.lowering.templates.common.tiling import splits
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
@@ -57,6 +57,10 @@ class Reduction(Flexible):
         read = main_offset(group, tensors)
         row, column = (in_memory_order(axes, read) for axes in (group.outer, group.inner))
         return folded(group, {"row": row, "column": column})
+
+    def table_entry(self, nest: Group, problem: RowsProblem) -> TableEntry:
+        traits = f"{problem.passes}-pass", *["strided"] * problem.strided
+        return self.layer_entry(self.name, problem, *traits)
 
     def tilings(self, problem: RowsProblem, gpu: Gpu) -> Iterator[Tiles]:
         for tiles in super().tilings(problem, gpu):

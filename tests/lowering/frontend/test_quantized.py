@@ -135,7 +135,10 @@ def test_a_quantized_product_is_native_wide_and_spills_nothing(arch, a, b, instr
 
 
 def gemms(model):
-    return [step.gemm and step.gemm[2:] for step in plan_of(model).kernel_steps]
+    return [
+        step.subject[2:] if isinstance(step.subject, Gemm) else None
+        for step in plan_of(model).kernel_steps
+    ]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class _Candidates(NamedTuple):
     rows: Dim
     length: Dim
     value: Callable[[Dim, Dim], Scalar]
-    index: Callable[[Dim, Dim], Scalar]
+    place: Callable[[Dim, Dim], Scalar]
 
 
 @lowers("TopK")
@@ -89,7 +89,7 @@ def top_k(cx: Context, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     def result(read: Callable[[Dim, Dim], Scalar], dtype: ir.DataType) -> Tensor:
         return cx.pointwise(lambda i: s.cast(read(rows.row_of(i), i[rows.axis]), dtype), shape)
 
-    return [result(found.value, x.dtype), result(found.index, INT64)]
+    return [result(found.value, x.dtype), result(found.place, INT64)]
 
 
 def _chunk_for(count: Dim) -> Dim:
@@ -100,7 +100,7 @@ def _chunk_for(count: Dim) -> Dim:
 
 def _best(cx: Context, found: _Candidates, op: str, count: Dim) -> _Candidates:
     row, column, pick = Var("row", found.rows), Var("column", found.length), Var("pick", count)
-    payloads = [read(row.index, column.index) for read in (found.value, found.index)]
+    payloads = [read(row.index, column.index) for read in (found.value, found.place)]
     key = _ordered(payloads[0])
     key = key if cx.attr("largest", 1) else s.xor(key, -1)
     values, places = (
@@ -128,9 +128,9 @@ def _best_of_chunks(
 
         return element
 
-    pieces = _Candidates(found.rows * chunks, chunk, cut(found.value), cut(found.index))
+    pieces = _Candidates(found.rows * chunks, chunk, cut(found.value), cut(found.place))
     best = _best(cx, pieces, op, count)
-    return _Candidates(found.rows, chunks * count, joined(best.value), joined(best.index))
+    return _Candidates(found.rows, chunks * count, joined(best.value), joined(best.place))
 
 
 def _ordered(x: Scalar) -> Scalar:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import combinations, pairwise
 
@@ -23,10 +24,11 @@ from graphopt.lowering.templates.common.roofline import (
     split_seconds,
     work_seconds,
 )
-from graphopt.lowering.templates.common.template import P, Template
+from graphopt.lowering.templates.common.template import P, TableEntry, Template
 from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
+from graphopt.rocm.tables import Layer
 from graphopt.rocm.toolchain import Resources
 
 _MOST_RANGES = 4
@@ -70,6 +72,17 @@ class Modelled(Template[P]):
     def variations(self, problem: P, tiles: Tiles, gpu: Gpu) -> Iterable[Tiles]:
         """Yields relatives that the model cannot tell from these tiles, for a device to time."""
         return ()
+
+    def layer_entry(self, kind: str, problem: P, *traits: str) -> TableEntry:
+        """A row for such a layer can only choose among the template's own tilings."""
+
+        def allows(tiles: Tiles, gpu: Gpu) -> bool:
+            offered = self.tilings(replace(problem, is_thrifty=False), gpu)
+            return any(tiles == x or tiles in self.variations(problem, x, gpu) for x in offered)
+
+        sizes = "x".join(str(x) if isinstance(x, int) else "?" for x in problem.sizes)
+        shape = " ".join([sizes, f"{8 * problem.element_bytes}-bit", *traits])
+        return TableEntry(Layer(kind, shape), problem.measure, allows)
 
     def split_work(self, problem: P) -> tuple[int, int]:
         """Returns how many sums a split shares out, and how many further launches it takes."""
@@ -123,7 +136,7 @@ def _best_ranges(
     options = [tiles for tiles in template.candidates(problem, gpu) if tiles not in refused]
     if not options:
         return ()
-    measures, sizes = zip(*_samples(problem, gpu))
+    measures, sizes = zip(*samples(problem, gpu))
     costs = np.array([_costs(template, problem, size, options, gpu) for size in sizes])
 
     weights = np.exp(_WEIGHT_OF_TIME * costs.min(1, keepdims=True))
@@ -157,7 +170,7 @@ def _best_lean(
         return (tiles.rows * tiles.columns + 2 * staged) / (tiles.waves * gpu.wave_size)
 
     lean = [x for x in options if share(x) <= template.lean_share] or sorted(options, key=share)[:1]
-    costs = _costs(template, problem, size or list(_samples(problem, gpu))[-1][1], lean, gpu)
+    costs = _costs(template, problem, size or list(samples(problem, gpu))[-1][1], lean, gpu)
     return lean[costs.argmin()] if lean else None
 
 
@@ -175,10 +188,8 @@ def _at(problem: P, size: int, batch: int) -> P:
     return problem.at(lambda dim: max(typical(dim, size, given=given), 1))
 
 
-def _samples(problem: Problem, gpu: Gpu) -> Iterator[tuple[int, int]]:
-    """Yields measures and their sizes, each twice the work of the last,
-    until the GPU is long full.
-    """
+def samples(problem: Problem, gpu: Gpu) -> Iterator[tuple[int, int]]:
+    """Yields measures and their sizes, each twice the last, until the GPU is long full."""
     last = 0
     for size in _SAMPLED_SIZES:
         work = max(typical(problem.measure, size), 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from graphopt.ir.symbolic.polynomial import Dim
@@ -16,7 +16,7 @@ from graphopt.lowering.templates.common.splitting import Stage, Workspace
 from graphopt.lowering.templates.common.tiling import Choice
 from graphopt.plan.tiles import Tiles
 from graphopt.rocm.gpus import Gpu
-from graphopt.rocm.tables import Gemm
+from graphopt.rocm.tables import Subject
 from graphopt.rocm.toolchain import Resources
 
 P = TypeVar("P", bound=Problem)
@@ -26,10 +26,10 @@ Tensors = Mapping[int, Tensor]
 class TableEntry(NamedTuple):
     """Tuned tables know a kernel by this."""
 
-    gemm: Gemm
+    subject: Subject
     m: Dim
-    block: int
-    """If this is not 0, a row's `tile_k` must divide it."""
+    allows: Callable[[Tiles, Gpu], bool]
+    """This says whether the kernel can be written with a row's tiles."""
 
 
 class Template(ABC, Generic[P]):
