@@ -107,7 +107,8 @@ def convolution(image: Shape, filters: int, taps: int, stride: int) -> Layer:
 
 
 def group_norm(image: Shape) -> Layer:
-    nodes = """t = Transpose<perm = [0, 3, 1, 2]>(x) g = GroupNormalization<num_groups = 32>(t, w, b)
+    nodes = """t = Transpose<perm = [0, 3, 1, 2]>(x)
+        g = GroupNormalization<num_groups = 32>(t, w, b)
         y = Transpose<perm = [0, 2, 3, 1]>(g)"""
 
     def peer(x: torch.Tensor, *affine: torch.Tensor) -> torch.Tensor:

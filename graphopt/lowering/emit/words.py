@@ -105,11 +105,11 @@ def dequantized_tile(
     zero = s.cast(zero, FLOAT)
     if is_signed:
         words, zero = w.let("words", built(f"{words} ^ {_SIGNS}", words)), s.add(zero, 8)
-    is_short = dtype == _uncast(scale).dtype
+    is_short, factor = dtype == _uncast(scale).dtype, w.filled(scale, word, 0)
     if is_short and dtype == FLOAT16:
-        joined = _in_pairs(w, words, zero, w.filled(_uncast(scale), word, 0, narrow=True))
+        joined = _in_pairs(w, words, zero, w.let("v", built(f"{factor}.to(tl.float16)", factor)))
     else:
-        joined = _one_by_one(w, words, zero, w.filled(scale, word, 0), dtype, is_short)
+        joined = _one_by_one(w, words, zero, factor, dtype, is_short)
     return w.let("right", Term(f"tl.reshape({joined}, {list(tile)})", words.level, tile))
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from graphopt.ir.dtypes import FLOAT
 from graphopt.ir.symbolic.dims import at_most, ceildiv, floordiv, modulo
-from graphopt.ir.symbolic.polynomial import Atom, Dim, ceil_div, symbols_of
+from graphopt.ir.symbolic.polynomial import Atom, Dim, ceil_div, low, symbols_of
 from graphopt.lowering.emit.arithmetic import quickly_narrowed
 from graphopt.lowering.emit.indices import Tile
 from graphopt.lowering.emit.source import Term
@@ -62,7 +62,7 @@ _LOWEST = 'float("-inf")'
 _SOFTMAX_OPERATIONS = 5
 _LOG2_E = math.log2(math.e)
 _SPLITS = (1, 4, 8, 16, 32, 64)
-_FEWEST_WHOLE_STEPS = 4
+_FEWEST_WHOLE_STEPS, _MOST_SPLIT_QUERIES = 4, 256
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,7 @@ class Attention(Multiplying[AttentionProblem]):
         )
 
     def tilings(self, problem: AttentionProblem, gpu: Gpu) -> Iterator[Tiles]:
+        may_be_few = low(problem.queries) <= _MOST_SPLIT_QUERIES
         for m, n, waves in itertools.product((128, 64, 32, 16), (64, 32, 16, 128), (4, 2, 1, 8)):
             m, n = covering(problem.queries, m, MATRIX_TILE), covering(problem.keys, n, MATRIX_TILE)
             if waves < min(m // MATRIX_TILE, 4) or (waves == 8 and (gpu.is_cdna or m < 128)):
@@ -143,7 +144,7 @@ class Attention(Multiplying[AttentionProblem]):
                 and n * max(problem.head_tiles) > 64 * 128
             ):
                 continue  # Its loads alone would leave no room for a second wave.
-            shares = splits(problem.keys, 2 * n, _SPLITS) if m <= 32 else [1]
+            shares = splits(problem.keys, 2 * n, _SPLITS) if m <= 32 and may_be_few else [1]
             yield from (tiles._replace(split=x) for x in shares)
 
     def is_proven(self, tiles: Tiles) -> bool:

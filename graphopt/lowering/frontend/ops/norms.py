@@ -16,11 +16,13 @@ from graphopt.lowering.frontend.context import Context, Element, NoLowering, low
 from graphopt.lowering.frontend.ops.reductions import over
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir import special
-from graphopt.lowering.loop_ir.access import typical
+from graphopt.lowering.loop_ir.access import TYPICAL_SIZE, typical
 from graphopt.lowering.loop_ir.effort import LONGEST_RESIDENT
 from graphopt.lowering.loop_ir.expressions import Scalar
 from graphopt.lowering.loop_ir.indexing import Index
 from graphopt.lowering.loop_ir.tensors import Tensor
+
+_VECTOR_BITS = 128
 
 
 class _Statistics(NamedTuple):
@@ -96,7 +98,11 @@ def group_norm(cx: Context, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         raise NoLowering("the number of channels is dynamic")
     each = channels // groups
     grouped = cx.reshape(x, (batch, groups, each, *spatial))
-    if each > 1 and each * typical(product(spatial)) > LONGEST_RESIDENT:
+    # A group of whole vectors repays the further launch only if it is sure to be large.
+    pixels = typical(
+        product(spatial), TYPICAL_SIZE if each * x.dtype.bitwidth % _VECTOR_BITS else 1
+    )
+    if each > 1 and each * pixels > LONGEST_RESIDENT:
         normal = _normal_by_channels(cx, x, groups, each)
     else:
         element = _statistics(cx, grouped, range(2, len(x.shape) + 1)).normal

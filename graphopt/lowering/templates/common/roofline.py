@@ -20,7 +20,7 @@ BAND_ROWS = 4
 _UNIT_OPERATIONS_A_SECOND = 128e9
 """This is 64 lanes at about 2 GHz."""
 _OVERLAP_MISSED = 0.1
-_SHARE_OF_UNITS_READING = 0.85
+_SHARE_OF_UNITS_READING = 0.95
 _PARTIAL_BYTES = 4
 _SHARE_FOR_PARTIALS = 1 / 8
 """Partial sums should stay below this share of a kernel's work.
