@@ -20,6 +20,7 @@ from graphopt.bundle.reading import Bundle, is_bundle
 from graphopt.compiler import Settings, make_program
 from graphopt.errors import GraphoptError, about, quote
 from graphopt.files import PathLike
+from graphopt.generation.folder import ModelFolder
 from graphopt.ir.io import saving
 from graphopt.ir.io.serialize import outline_of, to_proto
 from graphopt.notation import as_list
@@ -27,7 +28,7 @@ from graphopt.parsers.source import Exported, ModelLike, Source, is_exported
 from graphopt.passes.engine.options import Options, UserPass
 from graphopt.passes.engine.rule import Rule
 from graphopt.passes.transforms.interface import Interface
-from graphopt.program import Program
+from graphopt.program import Program, within_context
 from graphopt.rocm.table_files import load_table
 
 __all__ = ["CheckResult", "OptimizePass", "Program", "check", "compile", "load", "optimize", "save"]
@@ -156,6 +157,8 @@ def compile(
 ) -> Program:
     """Optimizes a model, or opens a `.gopt` bundle, and makes it ready to run.
 
+    The model may be given as the folder that a language model's exporter wrote.
+
     "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs the
     kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
     UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
@@ -164,6 +167,9 @@ def compile(
     any that change the results are left out.
     """
     source = Source(model)
+    folder = ModelFolder(source.path) if source.path and source.path.is_dir() else None
+    with about(source.path):
+        source = Source(file) if folder and (file := folder.model()) else source
     paths = [tables] if isinstance(tables, str | os.PathLike) else tables
     settings = Settings(backend, fallback, partial(load_table, source.path, paths), bounds, states)
     with about(source.path):
@@ -172,7 +178,8 @@ def compile(
 
             return open_program(Bundle(source.path), settings)
         graph = source.load()
-        return make_program(screened(graph, settings.target) if check else graph, settings)
+        program = make_program(screened(graph, settings.target) if check else graph, settings)
+    return within_context(program, folder.context()) if folder else program
 
 
 def check(

@@ -9,12 +9,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from graphopt.composites.common.targets import PLAIN_OPERATORS, TargetName
 from graphopt.errors import GraphoptError, UnsupportedError, listing, printable, quote
+from graphopt.generation.bound import BoundSteps
 from graphopt.ir.io.extras import extras_of
 from graphopt.ir.nodes import describe, opset_of
 from graphopt.ir.ort import newest_opset
@@ -23,6 +25,7 @@ from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.trace import Trace
 from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.transforms.foreign import pin_head_sizes
 from graphopt.passes.transforms.legalize import canonical_nodes, respell
 from graphopt.program import Program, assemble
 from graphopt.rocm.tables import Table
@@ -77,12 +80,14 @@ def make_program(model: ir.Model, settings: Settings) -> Program:
 
 
 def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -> Program:
+    pin_head_sizes(model)
     signature = signature_of(model, settings.states)
     if launcher is not None:
         return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
     opset = newest_opset() if opset_of(model) > newest_opset() else None
     optimize_in_place(model, replace(_options(model, "onnxruntime"), opset=opset))
-    return assemble(signature, WholeModelRunner(model), "onnxruntime", "cpu", {})
+    runner = WholeModelRunner(model)
+    return assemble(signature, runner, "onnxruntime", "cpu", {}, partial(BoundSteps.of, runner))
 
 
 def _options(model: ir.Model, target: TargetName) -> Options:
@@ -93,10 +98,18 @@ def _options(model: ir.Model, target: TargetName) -> Options:
 def kernel_program(
     signature: Signature, plan: Plan, launcher: Launcher, settings: Settings
 ) -> Program:
+    from graphopt.generation.replayed import Replays
     from graphopt.runtime.executor import Executor
 
     executor = Executor(plan, launcher, settings.bounds)
-    return assemble(signature, executor, "triton", launcher.name, announce_fallbacks(plan))
+
+    def compiled(helper: ir.Model) -> Executor:
+        return Executor(plan_for(helper, launcher, Settings()), launcher, "ignore")
+
+    replays = Replays(executor, compiled)
+    return assemble(
+        signature, executor, "triton", launcher.name, announce_fallbacks(plan), replays.steps
+    )
 
 
 def make_portable(model: ir.Model, trace: Trace | None = None) -> None:
@@ -118,6 +131,7 @@ def planner_for(
     from graphopt.lowering.listing import loop_listing, tensor_listing
     from graphopt.lowering.pipeline import lower
 
+    pin_head_sizes(model)
     graph, dump = translated(model, trace), trace and trace.dump
     if graph.refusals and not fallback:
         refused = [f"{describe(node)} ({reason})" for node, reason in graph.refusals.items()]

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any, Literal, Protocol, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
 from graphopt.errors import GraphoptError
 from graphopt.generation.decoding import Decoder, prompts_of
 from graphopt.generation.sampling import Sampling
+from graphopt.generation.steps import MakeSteps
 from graphopt.runtime.feeds import Signature
-from graphopt.runtime.state import State
+from graphopt.runtime.state import Engine, State
 from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
-
-
-class Engine(Protocol):
-    def run(self, feed: Mapping[str, Any], *, donate: bool = False) -> dict[str, Any]:
-        """With `donate`, each present may be written over its past."""
 
 
 class _Decoding(TypedDict, total=False):
@@ -29,6 +24,7 @@ class _Decoding(TypedDict, total=False):
     seed: int | None
     stop: int | Iterable[int]
     feed: Mapping[str, Any] | None
+    repetition_penalty: float
 
 
 class Program:
@@ -44,6 +40,7 @@ class Program:
     """This maps each input that is a past to the output that is its present."""
     _signature: Signature
     _engine: Engine
+    _make_steps: MakeSteps
     _state: State
     _lock: threading.Lock
 
@@ -95,18 +92,20 @@ class Program:
         seed: int | None = None,
         stop: int | Iterable[int] = (),
         feed: Mapping[str, Any] | None = None,
+        repetition_penalty: float = 1.0,
     ) -> Any:
         """Returns the tokens that follow a prompt, or each of a batch of prompts, whose lengths may
         differ.
 
         A temperature of 0 is greedy. A sequence ends with one of `stop`, and repeats that while
         others go on. With `stream`, an iterator gives each step's token, or one for each prompt.
-        `feed` has any further inputs. The state that `run` keeps is not touched.
+        `feed` has any further inputs. The state that `run` keeps is not touched. Generation ends
+        early if the model's context is known and full.
         """
         if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
             raise GraphoptError("max_new_tokens must be a whole number, and not negative")
-        (prompts, is_batch), sampling = prompts_of(ids), Sampling(temperature, top_k, top_p)
-        decoder = Decoder(self._signature, self._new_state, feed or {})
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+        (prompts, is_batch), decoder = prompts_of(ids), decoder_of(self, feed or {})
         stops = list(stop) if isinstance(stop, Iterable) else [stop]
         steps = decoder.tokens(prompts, max_new_tokens, sampling, seed, stops)
         if stream:
@@ -114,17 +113,32 @@ class Program:
         tokens = np.array(list(steps), np.int64).reshape(-1, len(prompts)).T.copy()
         return _like([ids], tokens if is_batch else tokens[0])
 
-    def _new_state(self) -> State:
-        return State(self._signature, partial(self._engine.run, donate=True))
+
+def within_context(program: Program, context: int | None) -> Program:
+    """Tells the Program how long a text may be, besides what its graph says."""
+    caches = program._signature.caches
+    shortest = min(filter(None, (context, caches.context)), default=None)
+    program._signature.caches = caches._replace(context=shortest)
+    return program
+
+
+def decoder_of(program: Program, feed: Mapping[str, Any]) -> Decoder:
+    return Decoder(program._signature, program._engine, program._make_steps, feed)
 
 
 def assemble(
-    signature: Signature, engine: Engine, backend: str, device: str, fallbacks: dict[str, int]
+    signature: Signature,
+    engine: Engine,
+    backend: str,
+    device: str,
+    fallbacks: dict[str, int],
+    make_steps: MakeSteps,
 ) -> Program:
     program = Program()
     program.backend, program.device, program.fallbacks = backend, device, fallbacks
     program._signature, program.states, program._engine = signature, signature.states, engine
-    program._state, program._lock = program._new_state(), threading.Lock()
+    program._state, program._lock = State(signature, engine), threading.Lock()
+    program._make_steps = make_steps
     return program
 
 

@@ -26,6 +26,7 @@ from graphopt.lowering.loop_ir.access import typical
 from graphopt.lowering.schedule.planner import Planner
 from graphopt.parsers.onnx import read_file
 from graphopt.passes.engine.trace import Trace
+from graphopt.passes.transforms.foreign import pin_head_sizes
 from graphopt.plan.steps import Plan
 from graphopt.plan.stored import Data, PlanWriter
 from graphopt.rocm.compile_pool import CompilePool
@@ -60,6 +61,7 @@ def build_bundle(
     require_triton()
     import triton
 
+    pin_head_sizes(model)
     signature, before = signature_of(model), census_of(model)
     ports = [
         {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
@@ -89,6 +91,8 @@ def build_bundle(
                 trace.dump.write(name, text)
         members: dict[str, bytes | Path] = {**contents.members, **files}
         manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
+        if signature.caches.windows:
+            manifest["caches"] = signature.caches
         if any(left_out):
             manifest["left_out"] = {name: sorted(x) for name, x in left_out._asdict().items()}
         text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)

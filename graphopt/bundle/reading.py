@@ -20,6 +20,7 @@ from graphopt.bundle.archive import Archive
 from graphopt.errors import GraphoptError, cause
 from graphopt.ir.io.extras import LeftOut, extras_of, set_extras
 from graphopt.ir.io.weights import ProtoTensor, Tensor, WeightFile
+from graphopt.ir.state_ports import Caches
 from graphopt.ir.symbolic.dims import ShapeConflict
 from graphopt.parsers.onnx import read_proto
 from graphopt.parsers.onnx.strings import parse_model
@@ -77,7 +78,7 @@ class Bundle:
             left_out = manifest.get("left_out", {})
             self._left_out = LeftOut(*(frozenset(left_out.get(x, ())) for x in LeftOut._fields))
             self.signature = Signature(
-                dict(map(_port, manifest["inputs"])), dict(manifest["states"])
+                dict(map(_port, manifest["inputs"])), dict(manifest["states"]), _caches(manifest)
             )
             self.targets = [
                 StoredTarget(folder, gpu_like(str(x["arch"]), int(x["compute_units"])))
@@ -186,3 +187,8 @@ def _port(data: Data) -> tuple[str, Port]:
 
 def _subject(fields: list[Any]) -> Subject:
     return Layer(*fields) if isinstance(fields[0], str) else Gemm(*fields)
+
+
+def _caches(manifest: Data) -> Caches:
+    windows, context = manifest.get("caches", ({}, None))
+    return Caches({name: int(room) for name, room in windows.items()}, context and int(context))

@@ -275,16 +275,32 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _table_option(add)
 
 
-@_command("continue a text with a language model", 'llm/model.onnx --prompt "Once upon a time"')
+@_command("continue a text with a language model", 'llm --chat --prompt "Why is the sky blue?"')
 def _generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL_OR_BUNDLE")
-    add("--prompt", required=True, metavar="TEXT")
+    add(
+        "model",
+        type=Path,
+        metavar="FOLDER_OR_MODEL",
+        help="an exporter's folder, a model or a bundle",
+    )
+    add("--prompt", metavar="TEXT")
+    add(
+        "--chat",
+        action="store_true",
+        help="use the chat template; with no prompt, hold a conversation",
+    )
     add("--tokenizer", type=Path, metavar="FILE", help="default: the tokenizer.json beside MODEL")
     add("--max-new-tokens", type=values.count, default=64, metavar="N", help="default: 64")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="default: the folder's, or 0, which is greedy",
+    )
     add("--top-k", type=values.count, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="and among the likeliest that make P")
+    add("--top-p", type=float, metavar="P", help="and among the likeliest that make P")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, earlier tokens count less")
     add("--seed", type=values.natural, metavar="N")
     add(
         "--stop",

@@ -83,7 +83,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         if arguments.json:
             print(json.dumps(outcome.data))
-        elif not (arguments.quiet and outcome.is_receipt):
+        elif outcome.text and not (arguments.quiet and outcome.is_receipt):
             print(outcome.text)
         sys.stdout.flush()
     except BrokenPipeError:

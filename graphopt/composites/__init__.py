@@ -21,3 +21,6 @@ _BY_NAME = {composite.name: composite for composite in COMPOSITES}
 def composite_of(node: ir.Node) -> Composite | None:
     """Returns the composite that has the node's name, in ONNX's domain or the canonical one."""
     return _BY_NAME.get(op_of(node))
+
+
+READERS = {op: read for composite in COMPOSITES for op, read in composite.readers.items()}

@@ -17,7 +17,15 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.composites.common.composite import CANONICAL, Call, Composite, Spelling, number_like
+from graphopt.composites.common.composite import (
+    CANONICAL,
+    Call,
+    Composite,
+    Spelling,
+    number_like,
+    require_only,
+)
+from graphopt.composites.common.group_query import GROUP_QUERY, infer_group_query
 from graphopt.composites.common.heads import BY_HEAD, split_heads
 from graphopt.composites.common.targets import ONNX, ONNX_RUNTIME
 from graphopt.ir.analysis.facts import RESHAPES, Facts, all_ints
@@ -25,7 +33,7 @@ from graphopt.ir.analysis.registry import Result
 from graphopt.ir.building import spelling
 from graphopt.ir.building.factory import NodeFactory, Refusal, known
 from graphopt.ir.dtypes import FLOAT
-from graphopt.ir.nodes import attr, made_by, optional
+from graphopt.ir.nodes import COMPOSITE_DOMAIN, attr, made_by, optional
 from graphopt.ir.symbolic.dims import Shape, ShapeConflict, floordiv
 from graphopt.ir.symbolic.polynomial import total
 
@@ -60,10 +68,66 @@ def _infer(facts: Facts, node: ir.Node) -> list[Result]:
     ]
 
 
-def _infer_multi_head(facts: Facts, node: ir.Node) -> Result:
-    q, v = facts[node.inputs[0]], facts.shape(optional(node, 2))
-    packed = q.shape and v and len(q.shape) == len(v) == 3
-    return Result(q.dtype, (*q.shape[:2], v[2]) if q.shape and v and packed else None)
+def _infer_multi_head(facts: Facts, node: ir.Node) -> list[Result]:
+    q, k, v = facts[node.inputs[0]], *(facts.shape(optional(node, x)) for x in (1, 2))
+    heads, past = attr(node, "num_heads", 0), optional(node, 6)
+    before = facts.shape(past) if past else (0, 0, 0, 0)
+    if not (q.shape and k and v and heads > 0) or len(q.shape) != 3 or len(v) not in (3, 4):
+        return [Result(q.dtype)] * 3
+    sizes = [x[3] if len(x) == 4 else floordiv(x[-1], heads) for x in (k, v)]
+    grows = before and len(before) == 4 and len(node.inputs) <= 8
+    length = before[2] + v[-2] if before and grows else None
+    presents = (Result(q.dtype, (q.shape[0], heads, length, size)) for size in sizes)
+    return [Result(q.dtype, (*q.shape[:2], v[2] if len(v) == 3 else heads * v[3])), *presents]
+
+
+def _read_multi_head(b: NodeFactory, node: ir.Node) -> list[ir.Value]:
+    """It reads the forms with three operands, each with its heads side by side or split."""
+    require_only(node, ["mask_filter_value", "num_heads", "scale", "unidirectional"], range(8))
+    call, heads = Call.of(node), attr(node, "num_heads", 1)
+    if call.outputs > 3 or not all(map(call.optional, range(3))):
+        raise Refusal("its operands are packed, or its scores are an output")
+    operands, start = [], 0
+    for x in map(call.operand, range(3)):
+        if b.rank(x) == 3 and (bias := call.optional(3)):
+            bounds = start, (start := start + _size(b, x, -1))
+            x = b.Add(x, b.Gather(bias, b.constant(range(*bounds))))
+        operands.append(_split(b, x, heads) if b.rank(x) == 3 else x)
+    query, *cache = operands
+    if call.optional(6):
+        cache = [b.Concat(call.operand(place), x, axis=2) for place, x in enumerate(cache, 6)]
+    scale = call.attr("scale") or 1 / math.sqrt(_size(b, query, -1))
+    inputs = query, *cache, _multi_head_mask(b, call, query, cache[0])
+    (result,) = ATTENTION.make(b, Call(inputs, {"scale": scale, "nan_rows": 1}), COMPOSITE_DOMAIN)
+    joined = b.constant([0, 0, heads * _size(b, cache[1], -1)])
+    return [b.Reshape(b.Transpose(result, perm=BY_HEAD), joined), *cache]
+
+
+def _multi_head_mask(b: NodeFactory, call: Call, query: ir.Value, key: ir.Value) -> ir.Value | None:
+    """Padding is filled with `mask_filter_value`, and later keys with the lowest float."""
+    mask, padding, dtype = None, call.optional(4), known(b.dtype(query), "the type")
+    if not (padding or call.attr("unidirectional")):
+        return call.optional(5)
+    if b.opset < 11:
+        raise Refusal("its mask needs opset 11")
+    queries, keys = (b.Gather(b.Shape(x), b.constant(2)) for x in (query, key))
+    columns, zero = b.Range(b.constant(0), keys, b.constant(1)), b.constant(0, dtype)
+    if padding is not None:
+        rank, padding = b.rank(padding), b.Cast(padding, to=ir.DataType.INT64.value)
+        if rank == 1 and b.shape(padding) == known(b.shape(query), "the rank")[:1]:
+            is_kept = b.Less(columns, spelling.with_axes(b, "Unsqueeze", padding, [1, 2, 3]))
+        elif rank in (2, 3):
+            axes = [1, 2] if rank == 2 else [1]
+            is_kept = b.Less(b.constant(0), spelling.with_axes(b, "Unsqueeze", padding, axes))
+        else:
+            raise Refusal("its padding mask has starts and ends")
+        mask = b.Where(is_kept, zero, b.constant(call.attr("mask_filter_value", -1e4), dtype))
+    if call.attr("unidirectional"):
+        rows = b.Range(b.Sub(keys, queries), keys, b.constant(1))
+        is_later = b.Less(spelling.with_axes(b, "Unsqueeze", rows, [1]), columns)
+        mask = b.Where(is_later, b.constant(dtype.min, dtype), mask or zero)
+    bias = call.optional(5)
+    return mask if bias is None else b.Add(mask, bias)
 
 
 def _as_standard(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
@@ -213,5 +277,6 @@ ATTENTION = Composite(
     _SPELLINGS,
     _infer,
     _written_out,
-    foreign={"com.microsoft.MultiHeadAttention": _infer_multi_head},
+    foreign={"com.microsoft.MultiHeadAttention": _infer_multi_head, GROUP_QUERY: infer_group_query},
+    readers={"com.microsoft.MultiHeadAttention": _read_multi_head},
 )

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
 
 from graphopt.errors import GraphoptError
-from graphopt.generation.sampling import Sampling
+from graphopt.generation.sampling import NO_TOKEN, Sampling
+from graphopt.generation.steps import Batch, MakeSteps, Steps, Text, plain_step
 from graphopt.ir.io.weights import Array
 from graphopt.runtime.feeds import Signature
-from graphopt.runtime.state import CACHE_POSITIONS, MASK, POSITIONS, State
+from graphopt.runtime.state import MASK, POSITIONS, SUPPLIED, USE_CACHE, Engine, State
 from graphopt.runtime.tensors import to_numpy
+
+CHUNK = 512
+"""A prompt is read in pieces of so many tokens, which bounds the memory that it takes."""
 
 
 def prompts_of(ids: Any) -> tuple[list[Array], bool]:
@@ -27,22 +33,25 @@ def prompts_of(ids: Any) -> tuple[list[Array], bool]:
 
 class Decoder:
     def __init__(
-        self,
-        signature: Signature,
-        new_state: Callable[[], State],
-        feed: Mapping[str, Any],
+        self, signature: Signature, engine: Engine, make_steps: MakeSteps, feed: Mapping[str, Any]
     ) -> None:
         """`feed` has the inputs that are the same at each step."""
-        self._new_state, self._feed, self._remembers = new_state, feed, bool(signature.states)
-        supplied = {MASK, POSITIONS, CACHE_POSITIONS, *signature.states, *feed}
+        self._signature, self._engine, self._make_steps = signature, engine, make_steps
+        supplied = {*SUPPLIED, *signature.states, *feed}
         left = {
             name: x for name, x in signature.ports.items() if x.required and name not in supplied
         }
-        self._ids = "input_ids" if "input_ids" in left else next(iter(left), "")
+        self._feed, self._ids = feed, "input_ids" if "input_ids" in left else next(iter(left), "")
         port = left.get(self._ids)
         if port is None or port.dtype is None or not port.dtype.is_integer():
             raise GraphoptError("the model has no input for token ids, so it cannot generate")
-        self._id_type = port.dtype.numpy()
+        batch, length, *_ = (*(port.shape or ()), None, None)
+        self._resizes = bool(signature.states) and not feed and not isinstance(batch, int)
+        # A merged decoder's second branch may take only one token at a time.
+        self._chunk = 1 if length == 1 else None if USE_CACHE in signature.ports else CHUNK
+        self.remembers = False
+        """If so, a prompt that begins with the last text is read only from where that ended."""
+        self._last: tuple[list[int], State] | None = None
 
     def tokens(
         self,
@@ -52,36 +61,125 @@ class Decoder:
         seed: int | None,
         stop: Collection[int],
     ) -> Iterator[Array]:
-        """Yields a token for each prompt at a time. One that has stopped repeats its last.
+        """Yields a token for each prompt at a time. One that has stopped repeats its last."""
+        longest, context = max(map(len, prompts)), self._signature.caches.context
+        if context is not None and longest > context:
+            raise GraphoptError(
+                f"the prompt has {longest:,} tokens, but the model's context holds {context:,}"
+            )
+        texts = list(map(Text, prompts, np.random.default_rng(seed).spawn(len(prompts))))
+        return self._tokens(
+            texts, count if context is None else min(count, context - longest + 1), sampling, stop
+        )
 
-        Only prompts of one length share a batch, since padding would enter a recurrent state.
-        """
-        randoms = np.random.default_rng(seed).spawn(len(prompts))
-        batches = [
-            [n for n, prompt in enumerate(prompts) if len(prompt) == length]
-            for length in dict.fromkeys(map(len, prompts))
-        ]
-        states = [self._new_state() for _ in batches]
-        unread = [np.stack([prompts[n] for n in batch]) for batch in batches]
-        last, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
-        for _ in range(count):
-            for number, (batch, state) in enumerate(zip(batches, states)):
-                if stopped[batch].all():
-                    continue
-                for n, logits in zip(batch, self._logits(state, unread[number])):
-                    last[n] = last[n] if stopped[n] else sampling.pick(logits, randoms[n])
-                known = [] if self._remembers else [unread[number].astype(np.int64)]
-                unread[number] = np.concatenate([*known, last[batch, None]], 1)
-            stopped = np.isin(last, list(stop))
-            yield last.copy()
-            if stopped.all():
-                return
+    def _tokens(
+        self, texts: list[Text], count: int, sampling: Sampling, stop: Collection[int]
+    ) -> Iterator[Array]:
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(self._continued(group, sampling, stop)))
+                for group in _grouped(texts, self._takes_padding())
+            ]
+            for _ in range(count):
+                streams = [stream for stream in streams if next(stream)]
+                yield np.array([text.tokens[-1] for text in texts])
+                if not streams:
+                    return
 
-    def _logits(self, state: State, ids: Array) -> Array:
-        if not self._remembers:  # With no cache, the model reads the whole text again.
-            state.reset()
-        outputs = state.run({self._ids: ids.astype(self._id_type), **self._feed})
-        scores: Any = outputs.get("logits", next(iter(outputs.values()), None))
-        if getattr(scores, "ndim", 0) not in (2, 3):
-            raise GraphoptError("the model has no output of scores, so it cannot generate")
-        return to_numpy(scores[:, -1] if scores.ndim == 3 else scores).astype(np.float32)
+    def _takes_padding(self) -> bool:
+        """Padding would enter a recurrent state, and shift the positions that a model counts."""
+        ports, state = self._signature.ports, State(self._signature, self._engine)
+        knows_places = POSITIONS in ports or self._signature.caches.windows
+        has_mask = MASK in ports and len(ports[MASK].shape or ()) == 2
+        return bool(self._resizes and all(state.grows) and knows_places and has_mask)
+
+    def _continued(
+        self, texts: list[Text], sampling: Sampling, stop: Collection[int]
+    ) -> Generator[bool, None, None]:
+        """Gives each text a further token, and yields whether any goes on."""
+        batch = Batch(texts, State(self._signature, self._engine), sampling, self._ids, self._feed)
+        is_padded, steps, is_steady = self._read_prompts(batch), None, True
+        try:
+            while True:
+                if is_steady and steps is None and batch.state.values:
+                    steps = self._make_steps(batch)
+                    is_steady = steps is not None
+                tokens = steps.step() if steps and steps.room else None
+                if tokens is None:
+                    steps = _closed(steps)
+                    tokens = plain_step(batch)
+                if NO_TOKEN in tokens and is_padded:  # Some masks leave NaN in a row of padding.
+                    yield from self._by_length(texts, sampling, stop)
+                ended, is_padded = _append(batch.texts, tokens, stop), False
+                going = [row for row, text in enumerate(batch.texts) if not text.has_ended]
+                yield bool(going)
+                if steps is not None:
+                    steps.rest(ended)
+                if self._resizes and 2 * len(going) <= len(batch.texts):
+                    steps = _closed(steps)
+                    batch.state.keep(going)
+                    batch.texts = [batch.texts[row] for row in going]
+                elif steps and not steps.room:
+                    steps = _closed(steps)
+        except GeneratorExit:
+            if self.remembers and len(texts) == 1:
+                steps = _closed(steps)
+                self._last = texts[0].tokens[:-1], batch.state
+        finally:
+            if steps:
+                steps.close(gives_back=False)
+
+    def _by_length(
+        self, texts: list[Text], sampling: Sampling, stop: Collection[int]
+    ) -> Iterator[bool]:
+        streams = [self._continued(group, sampling, stop) for group in _grouped(texts, False)]
+        while True:
+            streams = [stream for stream in streams if next(stream)]
+            yield bool(streams)
+
+    def _read_prompts(self, batch: Batch) -> bool:
+        """Reads all but the last tokens, which need no scores. Returns whether there is padding."""
+        if not self._signature.states:
+            return False
+        rows, (last, self._last) = [text.tokens[:-1] for text in batch.texts], (self._last, None)
+        if last and len(rows) == 1 and rows[0][: len(last[0])] == last[0]:
+            rows, batch.state = [rows[0][len(last[0]) :]], last[1]
+        width, pads_right = max(map(len, rows)), bool(self._signature.caches.windows)
+        pads = [(0, width - len(x))[:: 1 if pads_right else -1] for x in rows]
+        ids = np.stack([np.pad(np.array(x, np.int64), pad) for x, pad in zip(rows, pads)])
+        mask = np.stack([np.pad(np.ones(len(x), bool), pad) for x, pad in zip(rows, pads)])
+        # GroupQueryAttention takes a batch's prompts only whole.
+        chunk = (None if pads_right and rows[1:] else self._chunk) or max(width, 1)
+        for start in range(0, width, chunk):
+            part = np.s_[:, start : start + chunk]
+            padding = {} if mask.all() else {MASK: mask[part]}
+            batch.state.run(batch.feed_of(ids[part]) | padding, reads_only=True)
+        return not mask.all()
+
+
+def _grouped(texts: list[Text], takes_padding: bool) -> list[list[Text]]:
+    """A prompt of one token has nothing to read ahead, so it never joins longer ones."""
+    groups = defaultdict(list)
+    for text in texts:
+        groups[min(len(text.tokens), 2) if takes_padding else len(text.tokens)].append(text)
+    return list(groups.values())
+
+
+def _append(texts: list[Text], tokens: list[int], stop: Collection[int]) -> list[int]:
+    """Returns the rows that end with this step."""
+    ended = []
+    for row, (text, token) in enumerate(zip(texts, tokens)):
+        if not text.has_ended:
+            if token == NO_TOKEN:
+                raise GraphoptError("the model's scores are NaN or infinite")
+            text.tokens.append(token)
+            text.has_ended = token in stop
+            ended += [row] * text.has_ended
+    return ended
+
+
+def _closed(steps: Steps | None) -> Steps | None:
+    """Gives the state back to its batch, which then has no faster steps."""
+    if steps is not None:
+        steps.close(gives_back=True)
+    return None

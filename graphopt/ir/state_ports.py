@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, quote
 from graphopt.ir.analysis.facts import declared_dtype
+from graphopt.ir.nodes import attr, op_of, optional
 
 
 def find_states(model: ir.Model, given: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -39,3 +42,22 @@ def _without(word: str, name: str) -> str:
 def _agree(past: ir.Value, present: ir.Value) -> bool:
     dtype = declared_dtype(past)
     return dtype is not None and past.shape is not None and declared_dtype(present) in (dtype, None)
+
+
+class Caches(NamedTuple):
+    """These are the KV caches whose operator knows each sequence's length, and writes after it."""
+
+    windows: Mapping[str, int] = MappingProxyType({})
+    """Each such past has the room that it keeps, or 0 if it grows."""
+    context: int | None = None
+    """No text can have more tokens."""
+
+
+def find_caches(model: ir.Model) -> Caches:
+    windows, contexts = dict[str, int](), list[int]()
+    for node in (x for x in model.graph if op_of(x) == "com.microsoft.GroupQueryAttention"):
+        room = attr(node, "local_window_size", 0) * bool(attr(node, "sliding_window_cache"))
+        windows |= {x.name or "": room for x in node.inputs[3:5] if x and x.is_graph_input()}
+        if (cosines := optional(node, 7)) and cosines.const_value and attr(node, "do_rotary"):
+            contexts += cosines.const_value.shape.numpy()[:1]
+    return Caches(windows, min(contexts, default=None))

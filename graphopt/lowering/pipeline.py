@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from graphopt.lowering.frontend.fallbacks import fallback_step
-from graphopt.lowering.frontend.graph import LoweredGraph
+from graphopt.lowering.frontend.graph import HostNode, LoweredGraph
 from graphopt.lowering.frontend.sharing import share_memory
 from graphopt.lowering.fusion.batching import batch_groups, hoist_checks
 from graphopt.lowering.fusion.horizontal import merge_groups
@@ -38,5 +38,19 @@ def lower(model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> Pl
         for round_, partition in graph.partitions.items()
         if partition.outputs
     }
-    bodies = {node: [lower(model, body, {}) for body in node.bodies] for node in graph.host_nodes}
+    bodies = {
+        node: [
+            lower(model, body, _states_inside(graph, node, body, states)) for body in node.bodies
+        ]
+        for node in graph.host_nodes
+    }
     return Planner(graph, kernels, shared, fallbacks, bodies)
+
+
+def _states_inside(
+    graph: LoweredGraph, node: HostNode, body: LoweredGraph, states: Mapping[str, str]
+) -> dict[str, str]:
+    """A merged decoder's caches grow inside the branches of its If."""
+    results = dict(zip(node.step.writes, body.results)) if node.step.op == "If" else {}
+    presents = {past: graph.outputs[present] for past, present in states.items()}
+    return {past: results[number] for past, number in presents.items() if number in results}

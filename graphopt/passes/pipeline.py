@@ -15,6 +15,7 @@ from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.passes import Context
 from graphopt.passes.engine.trace import Trace
 from graphopt.passes.transforms import cleanup, layout, precision, rewriting
+from graphopt.passes.transforms.foreign import read_foreign
 from graphopt.passes.transforms.legalize import legalize
 from graphopt.passes.transforms.opsets.conversion import (
     changes_opset,
@@ -27,6 +28,7 @@ PASSES = (
     cleanup.unlist_weights,
     cleanup.share_weights,
     rewriting.simplify_first,
+    read_foreign,
     convert_opset,
     legalize,
     user_passes,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -211,6 +211,16 @@ class Plan:
     @property
     def inputs(self) -> dict[int, Buffer]:
         return {number: x for number, x in self.buffers.items() if x.storage == "input"}
+
+    def for_outputs(self, names: Collection[str]) -> Plan:
+        """Returns the plan without the steps that only other outputs need. Checks stay."""
+        outputs = {name: number for name, number in self.outputs.items() if name in names}
+        needed, kept = set(outputs.values()), []
+        for step in reversed(self.steps):
+            if not isinstance(step, KernelStep) or step.checks or needed & set(step.writes):
+                needed.update(step.reads)
+                kept.append(step)
+        return replace(self, steps=tuple(kept[::-1]), outputs=outputs)
 
     @property
     def kernel_steps(self) -> Iterator[KernelStep]:

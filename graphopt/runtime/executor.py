@@ -6,7 +6,7 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +18,7 @@ import torch
 from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.ir.dtypes import FLOAT8S, KERNEL_TYPES
-from graphopt.ir.symbolic.polynomial import Atom
+from graphopt.ir.symbolic.polynomial import Atom, Dim
 from graphopt.plan.steps import (
     ALIGNMENT,
     Body,
@@ -44,8 +44,6 @@ Observer = Callable[[Step, str, Mapping[int, Any]], None]
 
 _REMEMBERED_SHAPES = 64
 _LARGEST_STAGED = 1 << 20
-_BYTE = torch.uint8
-"""Kernels take bools and 8-bit floats as their bits."""
 _log = logging.getLogger("graphopt")
 
 
@@ -67,29 +65,71 @@ class Executor:
         if bounds == "ignore":
             steps = (x for x in plan.steps if not (isinstance(x, KernelStep) and x.checks))
             plan = replace(plan, steps=tuple(steps))
-        self.plan, self.launcher, self._bounds = plan, launcher, bounds
-        self._inputs = plan.inputs
-        self._stored: dict[int, Any] = {}
-        self._recordings: dict[object, _Recording] = {}
-        self._arena = torch.empty(0, dtype=torch.uint8, device=launcher.device)
+        self.launcher, self.bounds = launcher, bounds
+        self.stored: dict[int, Any] = {}
+        """These are the weights and the tallies, on the device."""
         self._has_warned = False
-        self._presents = {n: x for n, x in plan.buffers.items() if x.shares is not None}
+        self._adopt(plan)
         self._fallbacks = {id(step): FallbackRunner(step) for step in plan.fallbacks}
         controls = (step for step in plan.steps if isinstance(step, Control))
         self._bodies = {
             id(x): Executor(x.plan, launcher, bounds) for s in controls for x in s.bodies
         }
-        self._last_read = {n: time for time, step in enumerate(plan.steps) for n in step.reads}
         self._upload_weights()
 
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, self._inputs = plan, plan.inputs
+        self._recordings: dict[object, _Recording] = {}
+        self._parts: dict[frozenset[str], Executor] = {}
+        self._arena = torch.empty(0, dtype=torch.uint8, device=self.launcher.device)
+        self._presents = {n: x for n, x in plan.buffers.items() if x.shares is not None}
+        self._last_read = {n: time for time, step in enumerate(plan.steps) for n in step.reads}
+
     def run(
-        self, feed: Mapping[str, Any], *, donate: bool = False, watch: Watch | None = None
+        self,
+        feed: Mapping[str, Any],
+        *,
+        donate: bool = False,
+        watch: Watch | None = None,
+        only: Collection[str] = (),
     ) -> dict[str, Any]:
-        """With `donate`, a present is written over its past, and keeps its order in memory."""
+        """With `donate`, a present is written over its past, and keeps its order in memory.
+
+        If `only` names some outputs, the steps that just the others need are left out.
+        """
+        if donate and (branch := self.branch(feed)):
+            body, names = branch
+            results = body.run(feed, donate=True, watch=watch, only=[names[x] for x in only])
+            return {name: results[own] for name, own in names.items() if own in results}
+        if only:
+            return self._part(frozenset(only)).run(feed, donate=donate, watch=watch)
         with self._in_turn(feed.values() if donate else ()):
             if self.launcher.is_capturing():
                 return self._run_into_callers_graph(feed, donate)
             return self._run(feed, {}, watch, donate)
+
+    def branch(self, feed: Mapping[str, Any]) -> tuple[Executor, dict[str, str]] | None:
+        """If the plan is one If on its inputs, returns the branch and its outputs' names."""
+        step, *others = self.plan.steps or (None,)
+        if others or not isinstance(step, Control) or step.op != "If":
+            return None
+        if not {self.plan.buffers[n].name for n in step.reads} <= feed.keys():
+            return None
+        body = step.bodies[not to_numpy(feed[self.plan.buffers[step.reads[0]].name]).item()]
+        results = dict(zip(step.writes, body.results))
+        if sorted(results) != sorted(self.plan.outputs.values()) or len(set(body.results)) < len(
+            results
+        ):
+            return None
+        return self._bodies[id(body)], {name: results[n] for name, n in self.plan.outputs.items()}
+
+    def _part(self, names: frozenset[str]) -> Executor:
+        """Returns an executor for some of the outputs, which shares this one's weights."""
+        if names not in self._parts:
+            part = copy.copy(self)
+            part._adopt(self.plan.for_outputs(names))
+            self._parts[names] = part
+        return self._parts[names]
 
     def observe(self, feed: Mapping[str, Any], observer: Observer) -> None:
         """Runs the plan, and shows the observer what each step has written."""
@@ -108,10 +148,10 @@ class Executor:
             yield
 
     def _kept(self) -> Iterator[Any]:
-        yield from (self._arena, *self._stored.values())
+        yield from (self._arena, *self.stored.values())
         for recording in self._recordings.values():
             yield from recording.staged.values()
-        for body in self._bodies.values():
+        for body in (*self._bodies.values(), *self._parts.values()):
             yield from body._kept()
 
     def _upload_weights(self) -> None:
@@ -123,9 +163,9 @@ class Executor:
                 )
             for number, buffer in self.plan.buffers.items():
                 if buffer.data is not None:
-                    self._stored[number] = self._upload(buffer, as_result(buffer.data))
+                    self.stored[number] = self._upload(buffer, as_result(buffer.data))
                 elif buffer.storage == "tally":
-                    self._stored[number] = self._arena.new_zeros(1, dtype=torch.int64)
+                    self.stored[number] = self._arena.new_zeros(1, dtype=torch.int64)
 
     def _run_into_callers_graph(self, feed: Mapping[str, Any], donate: bool) -> dict[str, Any]:
         """Does nothing but launch, in memory that belongs to the graph.
@@ -146,7 +186,7 @@ class Executor:
         arena = self._arena.new_empty(sizes(self.plan.arena_size))
         for number, buffer in self.plan.buffers.items():
             if buffer.storage == "arena":
-                values[number] = _in_arena(arena, buffer, sizes)
+                values[number] = in_arena(arena, buffer, sizes)
         for step in self.plan.kernel_steps:
             if not step.checks:
                 self._run_kernels(step, values, sizes)
@@ -159,7 +199,7 @@ class Executor:
         inputs = {
             n: self._upload(x, feed[x.name]) for n, x in self._inputs.items() if x.name in feed
         }
-        return self._stored | inputs
+        return self.stored | inputs
 
     def _run(
         self,
@@ -201,7 +241,7 @@ class Executor:
             if donate and past.untyped_storage().nbytes() >= (start + count) * past.itemsize:
                 memory = past.as_strided((count,), (1,))
             else:
-                memory = past.new_empty(2 * count if donate else count)[:count]
+                memory = past.new_zeros(2 * count if donate else count)[:count]
                 if buffer.appends:
                     memory[: past.numel()] = past.view(-1)
             values[number] = memory.view(shape)
@@ -272,8 +312,8 @@ class Executor:
         ):
             if is_fixed:
                 works = [work for step in run for _, work in self._bind(step, fixed, sizes)]
-                _do_all(works)
-                steps += [self.launcher.capture(partial(_do_all, works))] if works[1:] else works
+                do_all(works)
+                steps += [self.launcher.capture(partial(do_all, works))] if works[1:] else works
                 continue
             for step in run:
                 self._run_kernels(step, values, sizes)
@@ -293,7 +333,7 @@ class Executor:
             work()
             if step.checks:
                 findings, tally = (values[number] for number in launch.writes)
-                report_faults(step.checks, findings, tally, self._bounds)
+                report_faults(step.checks, findings, tally, self.bounds)
 
     def _bind(
         self, step: KernelStep, values: Mapping[int, Any], sizes: Sizes
@@ -304,16 +344,18 @@ class Executor:
         for launch in step.pick(sizes, aligned=aligned):
             programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
             if programs and any(values[number].numel() for number in launch.writes):
-                raw = [
-                    t if t.dtype == torch.int8 or t.itemsize > 1 else t.view(_BYTE) for t in tensors
-                ]
-                arguments = launch.kernel, programs, raw, list(map(sizes, launch.sizes))
+                arguments = (
+                    launch.kernel,
+                    programs,
+                    list(map(as_argument, tensors)),
+                    list(map(sizes, launch.sizes)),
+                )
                 bound.append((launch, partial(self.launcher.launch, *arguments)))
         return bound
 
     def _allocate(self, buffer: Buffer, sizes: Sizes) -> torch.Tensor:
         if buffer.storage != "own":
-            return _in_arena(self._arena, buffer, sizes)
+            return in_arena(self._arena, buffer, sizes)
         shape = list(map(sizes, buffer.shape or ()))
         return self._arena.new_empty(shape, dtype=torch_type(buffer.dtype))
 
@@ -345,11 +387,16 @@ class Executor:
         return outputs
 
 
-def _in_arena(arena: torch.Tensor, buffer: Buffer, sizes: Sizes) -> torch.Tensor:
+def in_arena(arena: torch.Tensor, buffer: Buffer, sizes: Callable[[Dim], int]) -> torch.Tensor:
     start, shape = sizes(buffer.offset), list(map(sizes, buffer.shape or ()))
     return arena[start : start + sizes(buffer.size)].view(torch_type(buffer.dtype)).view(shape)
 
 
-def _do_all(works: list[Work]) -> None:
+def as_argument(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels take bools and 8-bit floats as their bits."""
+    return tensor if tensor.itemsize > 1 or tensor.dtype == torch.int8 else tensor.view(torch.uint8)
+
+
+def do_all(works: list[Work]) -> None:
     for work in works:
         work()

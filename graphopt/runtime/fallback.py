@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,12 @@ class WholeModelRunner:
     def __init__(self, model: ir.Model) -> None:
         # ONNX Runtime may map the weights file, so the folder lives as long as the session.
         self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
-        self._session = _open(write_scratch(model, Path(self._folder.name)), "the model")
+        self.session = _open(write_scratch(model, Path(self._folder.name)), "the model")
 
-    def run(self, feed: Mapping[str, Any], *, donate: bool = False) -> dict[str, Any]:
-        return _run(self._session, {name: to_numpy(value) for name, value in feed.items()})
+    def run(
+        self, feed: Mapping[str, Any], *, donate: bool = False, only: Collection[str] = ()
+    ) -> dict[str, Any]:
+        return _run(self.session, {name: to_numpy(value) for name, value in feed.items()})
 
 
 class FallbackRunner:

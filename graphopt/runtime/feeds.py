@@ -13,7 +13,7 @@ from graphopt.errors import GraphoptError, UnsupportedError, about, cause, listi
 from graphopt.files import PathLike, atomic_write
 from graphopt.ir.analysis.facts import declared_dtype, declared_shape
 from graphopt.ir.io.weights import Array
-from graphopt.ir.state_ports import find_states
+from graphopt.ir.state_ports import Caches, find_caches, find_states
 from graphopt.ir.symbolic.dims import declarable
 from graphopt.runtime.tensors import is_torch, to_numpy
 
@@ -36,12 +36,12 @@ def signature_of(model: ir.Model, states: Mapping[str, str] | None = None) -> Si
         return Port(declared_dtype(value), shape, not value.is_initializer())
 
     ports = {value.name or "": port(value) for value in model.graph.inputs}
-    return Signature(ports, find_states(model, states))
+    return Signature(ports, find_states(model, states), find_caches(model))
 
 
 class Signature:
-    def __init__(self, ports: dict[str, Port], states: dict[str, str]) -> None:
-        self.ports, self.states = ports, states
+    def __init__(self, ports: dict[str, Port], states: dict[str, str], caches: Caches) -> None:
+        self.ports, self.states, self.caches = ports, states, caches
 
     def validate(self, feed: Mapping[str, Any], *, partial: bool = False) -> dict[str, Any]:
         """Returns the feed, with Python numbers and lists made arrays.

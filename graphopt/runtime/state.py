@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,71 +12,97 @@ from graphopt.runtime.feeds import Signature
 from graphopt.runtime.tensors import is_torch, to_numpy
 
 MASK, POSITIONS, CACHE_POSITIONS = "attention_mask", "position_ids", "cache_position"
-RunStep = Callable[[Mapping[str, Any]], dict[str, Any]]
-"""Runs the model, and may write each present over its past."""
+USE_CACHE = "use_cache_branch"
+SUPPLIED = (MASK, POSITIONS, CACHE_POSITIONS, USE_CACHE)
+
+
+class Engine(Protocol):
+    def run(
+        self, feed: Mapping[str, Any], *, donate: bool = False, only: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """With `donate`, each present may be written over its past. `only` names what is wanted."""
 
 
 class State:
     """Supplies the pasts, and the mask and the positions that go with them."""
 
-    def __init__(self, signature: Signature, step: RunStep) -> None:
-        self._signature, self._pairs, self._step = signature, signature.states, step
+    def __init__(self, signature: Signature, engine: Engine) -> None:
+        self.signature, self._pairs, self._engine = signature, signature.states, engine
         self._ports = signature.ports
         self.values: dict[str, Any] = {}
-        self._seen: Any = None
+        self.seen: Any = None
         """This says, for each sequence and each token so far, whether it counts."""
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the outputs besides the presents."""
+    @property
+    def grows(self) -> list[bool]:
+        """This says of each state whether it gets longer, as a KV cache does."""
+        return [bool(self._dynamic_axes(name)[1:]) for name in self._pairs]
+
+    def run(self, feed: Mapping[str, Any], *, reads_only: bool = False) -> dict[str, Any]:
+        """Returns the outputs besides the presents. With `reads_only`, they may be left out."""
+        (whole, seen), only = self.completed(feed), [*self._pairs.values()] * reads_only
+        outputs = self._engine.run(whole, donate=True, only=only)
+        self.values = {past: outputs[present] for past, present in self._pairs.items()}
+        self.seen = seen
+        return {name: x for name, x in outputs.items() if name not in self._pairs.values()}
+
+    def completed(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+        """Returns the whole feed of the next run, and what `seen` is after it."""
         feed = dict(feed)
         batch, length = self._extent(feed)
         seen = self._complete(feed, batch, length)
         pasts = self.values or {name: self._blank(name, feed, batch) for name in self._pairs}
-        outputs = self._step(self._signature.validate(feed | pasts))
-        self.values = {past: outputs[present] for past, present in self._pairs.items()}
-        self._seen = seen
-        return {name: x for name, x in outputs.items() if name not in self._pairs.values()}
+        return self.signature.validate(feed | pasts), seen
+
+    def keep(self, sequences: list[int]) -> None:
+        """Drops the other sequences from the batch."""
+        self.seen = self.seen[sequences]
+        for name, value in self.values.items():
+            self.values[name] = value[(slice(None),) * self._batch_axis(name) + (sequences,)]
 
     def reset(self, sequences: Iterable[int] | None = None) -> None:
-        if sequences is None or self._seen is None:
-            self.values, self._seen = {}, None
+        if sequences is None or self.seen is None:
+            self.values, self.seen = {}, None
             return
-        chosen, batch = list(sequences), len(self._seen)
+        chosen, batch = list(sequences), len(self.seen)
         if not all(isinstance(x, int | np.integer) and 0 <= x < batch for x in chosen):
             raise GraphoptError(f"the sequences are numbered from 0 to {batch - 1}")
-        grows = any(self._dynamic_axes(name)[1:] for name in self._pairs)
-        if grows and not {MASK, POSITIONS} <= self._ports.keys():
+        if any(self.grows) and not {MASK, POSITIONS} <= self._ports.keys():
             raise GraphoptError(
                 f"one sequence can leave a cache only with the inputs {MASK} and {POSITIONS}"
             )
-        self._seen[chosen] = False
+        self.seen[chosen] = False
         for name, value in self.values.items():
             value = self.values[name] = value if is_torch(value) else value.copy()
             value[(slice(None),) * self._batch_axis(name) + (chosen,)] = 0
 
     def _extent(self, feed: Mapping[str, Any]) -> tuple[int, int]:
         """Returns the sequences and the new tokens, by the first input that is no mask."""
-        shapes = (np.shape(feed[x]) for x in self._ports if x in feed and x != MASK)
+        shapes = (
+            np.shape(feed[x]) for x in self._ports if x in feed and x not in (MASK, USE_CACHE)
+        )
         first: tuple[int, ...] = next(filter(None, shapes), ())
         batch, length, *_ = (*first, 1, 1)
-        if self._seen is not None and batch != len(self._seen):
+        if self.seen is not None and batch != len(self.seen):
             raise GraphoptError(
-                f"the state is that of {len(self._seen)} sequences, not {batch}; call reset() first"
+                f"the state is that of {len(self.seen)} sequences, not {batch}; call reset() first"
             )
         return batch, length
 
     def _complete(self, feed: dict[str, Any], batch: int, length: int) -> Any:
         """Adds what the feed lacks. A mask may cover all tokens so far, or only the new ones."""
-        before = np.zeros((batch, 0), bool) if self._seen is None else self._seen
+        before = np.zeros((batch, 0), bool) if self.seen is None else self.seen
+        if USE_CACHE in self._ports and USE_CACHE not in feed:
+            flag = np.full([1] * len(self._ports[USE_CACHE].shape or ()), bool(self.values))
+            feed[USE_CACHE] = self._typed(USE_CACHE, flag)
         if not {MASK, POSITIONS, CACHE_POSITIONS} & self._ports.keys():
-            return before
+            return np.pad(before, [(0, 0), (0, length)], constant_values=True)
         given = np.asarray(to_numpy(feed.get(MASK, ()))) != 0
         new = given if given.ndim == 2 and len(given) == batch else np.ones((batch, length), bool)
         seen = np.concatenate([before, new], 1) if new.shape[1] == length else new
         positions = np.maximum(seen.cumsum(1) - 1, 0)[:, seen.shape[1] - length :]
         if MASK in self._ports and len(self._ports[MASK].shape or ()) == 2 and given.ndim <= 2:
-            grows = any(self._dynamic_axes(name)[1:] for name in self._pairs)
-            feed[MASK] = self._typed(MASK, seen if grows else new)
+            feed[MASK] = self._typed(MASK, seen if any(self.grows) else new)
         if POSITIONS in self._ports and POSITIONS not in feed:
             sections = [x if isinstance(x, int) else 1 for x in self._ports[POSITIONS].shape or ()]
             positions = np.broadcast_to(positions, (*sections[:-2], batch, length))
@@ -116,6 +142,8 @@ class State:
         sizes = [x if isinstance(x, int) else named.get(x) for x in self._ports[name].shape or ()]  # type: ignore[arg-type]
         if sizes and sizes[axis := self._batch_axis(name)] is None:
             sizes[axis] = batch
+        if room := self.signature.caches.windows.get(name):
+            sizes[-2] = sizes[-2] or room
         if sizes.count(None) > 1:
             raise GraphoptError(f"the shape of an empty {quote(name)} is unknown; give its sizes")
         return self._typed(name, np.zeros([size or 0 for size in sizes]))

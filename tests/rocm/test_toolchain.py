@@ -42,7 +42,7 @@ def test_each_kind_of_kernel_fits_each_gpu(gpu):
     }
     for kernel in kernels:
         resources = resources_of(compile_kernel(kernel, gpu))
-        assert resources.spilled_vgprs == 0
+        assert not resources.spills_matter
         assert resources.lds_bytes <= gpu.lds_bytes
         assert resources.matrix_instructions == (
             kernel.name.startswith(products) and "finish" not in kernel.name

@@ -103,7 +103,7 @@ class InputPlan:
         self.probe = Probe(model, facts)
         inner = (value for node in model.graph for value in node.outputs)
         self._inner, self._outputs = set(_bytes(facts, inner)), _bytes(facts, model.graph.outputs)
-        self._equalities = facts.equalities
+        self._equalities, self._has_lengths = facts.equalities, bool(signature.caches.windows)
         self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
         ranged = input_spec.ranges
         self.free_inputs = [x.name for x in self._inputs if x.is_free and x.name not in ranged]
@@ -161,6 +161,8 @@ class InputPlan:
         dtype = described.dtype
         if described.is_mask:
             mask = np.ones(shape, np.uint8)
+            if self._has_lengths:  # The cache's operator would take padding for a shorter past.
+                return mask
             is_batched = len(shape) > 1 and shape[0] > 1
             (mask[1:] if is_batched else mask)[..., (shape[-1] + 1) // 2 :] = 0
             return mask

@@ -68,7 +68,9 @@ def candidates(
                 yield sizes
         if not others and (sizes := dict.fromkeys(places, length)) not in seen:
             yield sizes  # The first axis may be a length after all.
-    yield dict.fromkeys(places, 1)
+    yield (least := dict.fromkeys(places, 1))
+    if (sizes := _repaired(least, usable)) != least:
+        yield sizes
 
 
 def _rank(index: int, run: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import time
 from argparse import Namespace
@@ -12,41 +11,123 @@ from typing import Any
 from graphopt import api, progress
 from graphopt.cli.common import Reply, source_of
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, printable, quote
+from graphopt.generation.chat import rendered
+from graphopt.generation.decoding import prompts_of
+from graphopt.generation.folder import ModelFolder
+from graphopt.generation.sampling import Sampling
+from graphopt.notation import counted
+from graphopt.program import decoder_of, within_context
 
-_END_KEYS = ("eos_token_id", "eos_token")
+_DECODED_CONTEXT = 16
+_SAMPLING: dict[str, Any] = {
+    "temperature": 0.0,
+    "top_k": None,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 
 
 def main(arguments: Namespace) -> Reply:
-    path = arguments.tokenizer or arguments.model.with_name("tokenizer.json")
-    tokenizer = _tokenizer(path := path / "tokenizer.json" if path.is_dir() else path)
-    prompt = tokenizer.encode(arguments.prompt).ids
-    stop = [_token(tokenizer, name) for name in arguments.stop] or _end_tokens(tokenizer, path)
-    how = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    tokens, shown, times = [], "", []
-    with about(arguments.model):
-        program = api.compile(source_of(arguments).model, backend=arguments.backend)
-        progress.report("generating")
-        for token in program.generate(
-            prompt, arguments.max_new_tokens, stream=True, stop=stop, **how
-        ):
-            tokens.append(token)
-            times.append(time.perf_counter())
-            # A character may take several tokens, and shows only once it is whole.
-            text = _continuation(tokenizer, prompt, tokens, stop).rstrip("\ufffd")
-            if not arguments.json and text.startswith(shown):
-                progress.report("")
-                print(_harmless(text[len(shown) :]), end="", flush=True, file=sys.stdout)
-                shown = text
-    text = _continuation(tokenizer, prompt, tokens, stop)
-    rate = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else None
-    data = {"text": text, "tokens": tokens, "backend": program.backend, "tokens_a_second": rate}
-    return Reply(_harmless(text[len(shown) :]), data)
+    if arguments.prompt is None and not arguments.chat:
+        raise GraphoptError("give a --prompt, or --chat for a conversation")
+    writer = _Writer(arguments)
+    if arguments.prompt is not None:
+        return Reply("", writer.answer(arguments.prompt), is_receipt=True)
+    answers = []
+    while (line := _next_message()) is not None:
+        answers += [writer.answer(line)] if line.strip() else []
+    return Reply("", {"answers": answers}, is_receipt=True)
+
+
+def _next_message() -> str | None:
+    progress.report("")
+    if sys.stdin.isatty():
+        print("> ", end="", file=sys.stderr, flush=True)
+    return line.rstrip("\r\n") if (line := sys.stdin.readline()) else None
+
+
+class _Writer:
+    """This continues texts with one model. In a conversation, it keeps the cache between turns."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self._arguments, self._messages = arguments, list[dict[str, str]]()
+        given, model = arguments.model, arguments.model
+        with about(given):
+            if given.is_dir() and not (model := _model_in(given)):
+                raise GraphoptError("the folder has no ONNX model")
+        home = given if given.is_dir() else given.parent
+        path = arguments.tokenizer or home
+        self._tokenizer = _tokenizer(path := path / "tokenizer.json" if path.is_dir() else path)
+        self._folder = folder = ModelFolder(path.parent)
+        self._template = folder.template if arguments.chat else None
+        ends = (
+            self._tokenizer.token_to_id(x) if isinstance(x, str) else x for x in folder.end_tokens()
+        )
+        self._stop = [_token(self._tokenizer, name) for name in arguments.stop]
+        self._stop = self._stop or [x for x in ends if x is not None]
+        # A model's file with a bare prompt is continued greedily, whatever lies beside it.
+        usual = folder.sampling() if arguments.chat or given.is_dir() else {}
+        asked = {name: x for name in _SAMPLING if (x := getattr(arguments, name)) is not None}
+        self._sampling = Sampling(**(_SAMPLING | usual | asked))
+        with about(model):
+            program = api.compile(source_of(arguments, model).model, backend=arguments.backend)
+            self._decoder = decoder_of(within_context(program, folder.context()), {})
+        self._backend, self._decoder.remembers = program.backend, arguments.chat
+
+    def answer(self, words: str) -> dict[str, Any]:
+        arguments, tokenizer, stop = self._arguments, self._tokenizer, self._stop
+        if self._template is not None:
+            self._messages.append({"role": "user", "content": words})
+            with about(self._folder.path):
+                words = rendered(self._template, self._messages, self._folder.special_tokens())
+        # A template writes the special tokens itself.
+        prompt = tokenizer.encode(words, add_special_tokens=self._template is None).ids
+        tokens, shown, times = list[int](), "", [time.perf_counter()]
+        with about(arguments.model):
+            progress.report("generating")
+            how = arguments.max_new_tokens, self._sampling, arguments.seed, stop
+            for (token,) in self._decoder.tokens(prompts_of(prompt)[0], *how):
+                tokens.append(int(token))
+                times.append(time.perf_counter())
+                if not arguments.json:
+                    # A character may take several tokens, and shows only once it is whole.
+                    shown = _show(
+                        _continuation(tokenizer, prompt, tokens, stop).rstrip("\ufffd"), shown
+                    )
+        text = _continuation(tokenizer, prompt, tokens, stop)
+        self._messages.append({"role": "assistant", "content": text})
+        first = times[1] - times[0] if tokens else None
+        rate = (len(tokens) - 1) / (times[-1] - times[1]) if tokens[1:] else None
+        if not arguments.json:
+            _show(f"{text}\n", shown)
+            if first is not None and not arguments.quiet:
+                speed = f", then {rate:.1f} tokens a second" if rate else ""
+                print(
+                    f"{counted(len(tokens), 'token')}: the first after {first:.2f} s{speed}",
+                    file=sys.stderr,
+                )
+        figures = {"first_token_seconds": first, "tokens_a_second": rate}
+        return {"text": text, "tokens": tokens, "backend": self._backend, **figures}
+
+
+def _model_in(folder: Path) -> Path | None:
+    return ModelFolder(folder).model() or (folder if any(folder.glob("saved_model.pb*")) else None)
+
+
+def _show(text: str, shown: str) -> str:
+    """Prints what the text has beyond what is shown already."""
+    if not text.startswith(shown):
+        return shown
+    progress.report("")
+    print(_harmless(text[len(shown) :]), end="", flush=True)
+    return text
 
 
 def _continuation(tokenizer: Any, prompt: list[int], tokens: list[int], stop: list[int]) -> str:
     """Decodes after the prompt, since a tokenizer may drop the space that a text begins with."""
     kept = [token for token in tokens if token not in stop]
-    whole, before = tokenizer.decode(prompt + kept), tokenizer.decode(prompt)
+    end = prompt[-_DECODED_CONTEXT:]
+    whole, before = tokenizer.decode(end + kept), tokenizer.decode(end)
     return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(kept)
 
 
@@ -75,17 +156,3 @@ def _token(tokenizer: Any, name: str) -> int:
     if (number := tokenizer.token_to_id(name)) is None:
         raise GraphoptError(f"the tokenizer has no token {quote(name)}")
     return number
-
-
-def _end_tokens(tokenizer: Any, path: Path) -> list[int]:
-    """Returns the end tokens that the files beside the tokenizer name, if there are any."""
-    found: list[Any] = []
-    for name in ("generation_config.json", "config.json", "tokenizer_config.json"):
-        try:
-            settings = json.loads(path.with_name(name).read_text("utf-8-sig"))
-            ends = [settings.get(key) for key in _END_KEYS]
-        except (OSError, ValueError, AttributeError, RecursionError):
-            continue
-        found += [x for end in ends for x in (end if isinstance(end, list) else [end])]
-    numbers = (tokenizer.token_to_id(x) if isinstance(x, str) else x for x in found)
-    return [x for x in numbers if isinstance(x, int)]

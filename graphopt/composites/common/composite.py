@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from graphopt.composites.common.targets import KERNELS, ONNX, ONNX_RUNTIME, Target
+from graphopt.errors import quote
 from graphopt.ir.analysis.registry import Inference
 from graphopt.ir.building.factory import NodeFactory, Refusal, known
 from graphopt.ir.nodes import COMPOSITE_DOMAIN, attrs, use_count
@@ -41,6 +42,18 @@ class Call(NamedTuple):
 
 Write = Callable[[NodeFactory, Call], Sequence[ir.Value]]
 """It makes the nodes for a call and returns their results, or raises a Refusal."""
+
+
+Read = Callable[[NodeFactory, ir.Node], Sequence[ir.Value | None]]
+
+
+def require_only(node: ir.Node, attributes: Collection[str], inputs: Collection[int]) -> None:
+    """Refuses a node by the name of the first thing that its reader would otherwise ignore."""
+    for name in sorted(node.attributes.keys() - attributes):
+        raise Refusal(f"its attribute {quote(name)} is not handled")
+    for place, value in enumerate(node.inputs):
+        if value is not None and place not in inputs:
+            raise Refusal(f"its input {place} is not handled")
 
 
 def same_call(_: NodeFactory, node: ir.Node) -> Call:
@@ -84,6 +97,8 @@ class Composite:
     expand: Write | None = None
     foreign: Mapping[str, Inference] = field(default_factory=dict)
     """These operators of other domains, by their full names, compute the composite too."""
+    readers: Mapping[str, Read] = field(default_factory=dict)
+    """Each rewrites one of those as a canonical node and plain operators, for the kernels."""
 
     @property
     def inferences(self) -> dict[str, Inference]:

@@ -27,6 +27,8 @@ _LONGEST_SIZE = 400
 """A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
 
 _DEEPEST_GUESS = 3
+_RUNTIME_OPERATORS = frozenset({"SimplifiedLayerNormalization"})
+"""ONNX Runtime has these in ONNX's domain, though no opset does."""
 
 
 class Analysis(Facts):
@@ -61,7 +63,8 @@ class Analysis(Facts):
         if self.is_standard(node):
             return True
         is_call = node.op_identifier() in self._functions
-        return bool(node.domain and node.inputs) and op_of(node) in self._inferences and not is_call
+        is_foreign = node.domain or node.op_type in _RUNTIME_OPERATORS
+        return bool(is_foreign and node.inputs) and op_of(node) in self._inferences and not is_call
 
     def infer_graph(self, graph: ir.Graph) -> None:
         for node in graph:

@@ -130,13 +130,14 @@ class NodeFactory:
         schema = schema_of(op_type, self.opset)
         return schema is not None and not schema.deprecated
 
-    def replace_node(self, results: Sequence[ir.Value]) -> None:
+    def replace_node(self, results: Sequence[ir.Value | None]) -> None:
         """Puts the new nodes in the place of `node`. The results take over its outputs' names."""
         node, graph = self.node, self.graph
         graph.insert_before(node, self.new_nodes)
         for before, after in zip(node.outputs, results):
-            self.facts.table[after] = self.facts[before]
-            take_over(before, after, name=True)
+            if after is not None:  # Else nothing reads that output.
+                self.facts.table[after] = self.facts[before]
+                take_over(before, after, name=True)
         self.new_nodes[-1].name, self.new_nodes = node.name, []
         graph.remove(node)
         detach(node)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -63,9 +64,16 @@ class Context:
     """Collects the tensors and guards of one node."""
 
     def __init__(
-        self, facts: Facts, node: ir.Node, earlier: Mapping[int, Tensor], bound: Set[Atom]
+        self,
+        facts: Facts,
+        node: ir.Node,
+        earlier: Mapping[int, Tensor],
+        bound: Set[Atom],
+        memo: ChainMap[Hashable, Any],
     ) -> None:
         """`bound` has the symbols whose values the host knows."""
+        self.memo = memo
+        """A lowering leaves here what a later node would otherwise compute again."""
         self.facts, self.node, self._earlier, self._bound = facts, node, earlier, bound
         self.tensors: list[Tensor] = []
         self.weights: dict[int, Buffer] = {}

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from graphopt.ir.symbolic.polynomial import symbols_of
 from graphopt.lowering.frontend.graph import LoweredGraph
+from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.loop_ir.expressions import indirect, position, rewrite
 from graphopt.lowering.loop_ir.indexing import indices, replaced, variables
 from graphopt.lowering.loop_ir.tensors import Group, Store, Tensor
 
@@ -51,7 +53,11 @@ def _append(tensors: dict[int, Tensor], past: Tensor, present: Tensor) -> None:
     axis, new = present.joins.axis, tensors[present.joins.second]
     layout = (axis, *(other for other in range(len(past.shape)) if other != axis))
     axes = variables("i", new.shape)
-    index = replaced(indices(axes), axis, past.shape[axis] + axes[axis].index)
+    at = past.shape[axis] + axes[axis].index
+    if (start := present.joins.start) is not None:
+        start = rewrite(start, dict(zip(present.axes, indices(axes))))
+        at = indirect(s.add(start, position(axes[axis].index)), present.shape[axis])
+    index = replaced(indices(axes), axis, at)
     store = Store(present.id, index, new.load(indices(axes)), appends=True)
     group = Group(axes, (), (store,))
     tensors[past.id] = replace(past, layout=layout)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Hashable, Iterator
 from itertools import starmap
+from typing import Any
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from graphopt.inference import analyze
 from graphopt.ir.analysis.engine import Analysis
 from graphopt.ir.analysis.facts import RESHAPES, Fact, declared_shape
 from graphopt.ir.building.editing import is_weight
+from graphopt.ir.building.factory import Refusal
 from graphopt.ir.dtypes import BOOL, FLOAT8S, INT64, KERNEL_TYPES
 from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
 from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, minimum
@@ -25,6 +27,7 @@ from graphopt.lowering.loop_ir.expressions import Const, Scalar, position
 from graphopt.lowering.loop_ir.indexing import Index, flatten, variables
 from graphopt.lowering.loop_ir.tensors import Part, Tensor
 from graphopt.lowering.templates import bounds_check
+from graphopt.passes.transforms.foreign import REFUSAL
 from graphopt.plan.steps import Buffer, Control, Guard
 
 _TAKE_FLOAT8 = frozenset(
@@ -62,6 +65,7 @@ class _Translator:
         self._ready: dict[ir.Value, int] = {}
         self._fallen: dict[ir.Value, int] = {}
         self._bound = set(outer)
+        self._memo: ChainMap[Hashable, Any] = ChainMap()
         self._checks: dict[int, list[Part]] = defaultdict(list)
 
     def run(self) -> LoweredGraph:
@@ -85,20 +89,20 @@ class _Translator:
         round_ = max((self._ready.get(value, 0) for value in reads(node)), default=0)
         try:
             (self._drive if op_of(node) in ("If", "Loop") else self._lower)(node, round_)
-        except (NoLowering, ShapeConflict) as refusal:
+        except (NoLowering, Refusal, ShapeConflict) as refusal:
             self._fall_back(node, str(refusal))
 
     def _lower(self, node: ir.Node, round_: int) -> None:
         is_sizes = len(node.outputs) == 1 and self._facts.dims(node.outputs[0]) is not None
         op = op_of(node)
         if not is_sizes and (op not in LOWERINGS or not self._facts.is_understood(node)):
-            raise NoLowering("there is no lowering for this operator")
+            raise NoLowering(node.meta.get(REFUSAL, "there is no lowering for this operator"))
         for value in () if is_sizes else reads(node):
             self._require_kernel_tensor(value, op)
         for value in filter(use_count, node.outputs):
             self._require_kernel_type(value, op)
         operands = [] if is_sizes else [value and self._tensor(value) for value in node.inputs]
-        cx = Context(self._facts, node, self._out.tensors, self._bound)
+        cx = Context(self._facts, node, self._out.tensors, self._bound, self._memo.new_child())
         results = _sizes(cx) if is_sizes else LOWERINGS[op](cx, *operands)
         for tensor in cx.tensors:
             for size in cx.computable(tensor.shape):
@@ -107,6 +111,7 @@ class _Translator:
             self._out.tensors[tensor.id], self._out.round_of[tensor.id] = tensor, round_
         self._out.guards += cx.guards
         self._out.given |= cx.weights
+        self._memo.update(cx.memo.maps[0])
         self._checks[round_] += cx.checks
         for value, tensor in zip(
             node.outputs, [results] if isinstance(results, Tensor) else results

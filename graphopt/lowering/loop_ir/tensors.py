@@ -50,6 +50,8 @@ class Join(NamedTuple):
     axis: int
     first: int
     second: int
+    start: Scalar | None = None
+    """If the second does not follow the whole first, it begins here, at the tensor's own `axes`."""
 
 
 @dataclass(frozen=True)

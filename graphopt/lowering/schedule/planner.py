@@ -25,8 +25,8 @@ from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import Kernel
 
-_MANY_KERNELS = 120
-"""These would take a minute to compile, so a larger model trades a little speed for fewer."""
+_MANY_KERNELS = 80
+"""These would take half a minute to compile, so more trade a little speed for that time."""
 Order = Callable[[Sequence[Kernel], Gpu], object]
 
 

@@ -1,7 +1,7 @@
 """Flash attention. The softmax is kept as a running maximum and sum, and no score is stored.
 
 The anchor's operands are the query, the key, the value, the masked score, what a row that is masked
-throughout gives, and the last key that a query sees.
+throughout gives, the last key that a query sees, and a sink: a score whose value is zero, or -inf.
 
 The query heads that share a KV head are rows of one tile, so keys and values are read once for all
 of them. Where that leaves too few programs, as in decoding, the keys are split among several.
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
-from graphopt.ir.dtypes import FLOAT
+from graphopt.ir.dtypes import BOOL, FLOAT
 from graphopt.ir.symbolic.dims import at_most, ceildiv, floordiv, modulo
 from graphopt.ir.symbolic.polynomial import Atom, Dim, ceil_div, low, symbols_of
 from graphopt.lowering.emit.arithmetic import quickly_narrowed
@@ -32,6 +32,7 @@ from graphopt.lowering.loop_ir.expressions import (
     Scalar,
     Score,
     Window,
+    position,
     rewrite,
     walk,
 )
@@ -214,7 +215,7 @@ class Attention(Multiplying[AttentionProblem]):
         (batch, m, head, d), (loop,) = nest.outer, nest.loops
         (rows, keys), (depth, width) = tiles[:2], problem.head_tiles
         n, _, c_query, c_key = loop.over
-        query, _, _, _, empty_row, last_key = loop.args
+        query, _, _, _, empty_row, last_key, sink = loop.args
         if rows >= 64:  # The tiles of one head read the same keys, so they should share a die.
             renumber_by_die(w, problem.heads * tiles.split * ceildiv(m.extent, rows))
         programs = w.share_out((batch, ()), (head, ()), (part_of(tiles), ()), (m, (rows, 1)))
@@ -227,7 +228,13 @@ class Attention(Multiplying[AttentionProblem]):
         step = Var("step", ceildiv(n.extent, keys))
         scores, unmasked, scale, is_causal = _logit_of(loop)
         first, stop = trips_of_part(w, step.extent, tiles)
-        diagonal = isinstance(last_key, Position) and m in last_key.free and w.index(last_key.dim)
+        if sink != Const(FLOAT, -math.inf):
+            own = s.select(position(-part_of(tiles).index, BOOL), s.div(sink, scale), -math.inf)
+            w.line(f"peak = tl.max({w.whole('sink', w.value(own), (rows, 1))}, 1)")
+            w.line(f"mass = tl.where(peak == {_LOWEST}, 0.0, 1.0)")
+        diagonal = None
+        if isinstance(last_key, Position) and last_key.free:
+            diagonal = w.whole("last", w.index(last_key.dim), (rows, 1))
         if diagonal:  # Later keys are masked for all rows.
             stop = f"tl.minimum((tl.max({diagonal}) + {keys}) // {keys}, {stop})"
         has_edge = is_causal or modulo(n.extent, keys) != 0

@@ -184,6 +184,8 @@ class GemmTemplate(Multiplying[GemmProblem]):
         for m, n, k in shapes:
             m, n = covering(problem.m, m, MATRIX_TILE), covering(problem.n, n, MATRIX_TILE)
             k = covering(problem.k, min(k, problem.block or k), shallowest)
+            if problem.element_bytes == 4 and m * n > 128 * 128:
+                continue  # Its slow instructions gain little from the tiles that compile slowest.
             if k * problem.element_bytes > 4 * CACHE_LINE * (1 + problem.packed) or max(
                 m, n
             ) > 8 * min(m, n):

@@ -96,6 +96,23 @@ def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
     return _many_heads(b, found, parts)
 
 
+@rule("Attention")
+def attention_groups_heads(
+    b: Builder, query: ir.Value, key: ir.Value, value: ir.Value, *others: ir.Value | None
+) -> Outcome:
+    """Attention(Q, repeat(K), repeat(V)) = Attention(Q, K, V), since it groups heads itself."""
+    if any(others[1:3]) or Call.of(b.node).outputs > 1 or not b.rank(key) == b.rank(value) == 4:
+        return None
+    parts = [Heads.of(b, x) for x in (key, value)]
+    plain = [part.without_groups(b) for part in parts]
+    if any(x == y for x, y in zip(parts, plain)):
+        return None
+    if plain[0].shape(b)[1] != plain[1].shape(b)[1]:
+        return Decline("its keys and its values are in different groups")
+    heads = plain[0].shape(b)[1] if "kv_num_heads" in b.node.attributes else None
+    return b.like(b.node, query, *(x.separate(b) for x in plain), *others, kv_num_heads=heads)
+
+
 def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
     guarded = _without_nan_guard(b, weights)
     softmax = made_by(guarded, "Softmax") if guarded else sole(weights, "Softmax")

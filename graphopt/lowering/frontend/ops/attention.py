@@ -78,6 +78,7 @@ def attention(
         s.select(seen, logit, -math.inf),
         s.select(all_hold([keys - 1]), empty_row, 0.0),
         position(last_key),
+        Const(FLOAT, -math.inf),
     )
     result = cx.define(axes, Loop(cx.dtype, "attention", over, operands))
     if len(cx.shape) == 3:

@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from graphopt.ir.dtypes import FLOAT, HALVES
 from graphopt.ir.symbolic.dims import Shape, broadcast
-from graphopt.ir.symbolic.polynomial import Dim, product
+from graphopt.ir.symbolic.polynomial import Dim, atom_of, product
 from graphopt.lowering.frontend.context import Context, Element, NoLowering, lowers
 from graphopt.lowering.frontend.ops.bags import dense_bags
 from graphopt.lowering.frontend.ops.contraction import Factor, contract
+from graphopt.lowering.frontend.ops.routing import routing
 from graphopt.lowering.loop_ir import scalars as s
-from graphopt.lowering.loop_ir.expressions import Scalar
-from graphopt.lowering.loop_ir.indexing import Index
+from graphopt.lowering.loop_ir.expressions import Indirect, Load, Scalar, loop_vars, rewrite
+from graphopt.lowering.loop_ir.indexing import Index, indices
 from graphopt.lowering.loop_ir.tensors import Tensor
 
 
@@ -27,6 +29,8 @@ def matmul(
     b = cx.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     cx.require_equal(depth, b.shape[-2], "the inner sizes")
+    if len(batch) == 1 and columns == 1 and not a_zero and (routed := _by_experts(cx, a, b)):
+        return cx.reshape(routed)
     # Where one matrix serves every batch, the batch is just more rows.
     shared = len(batch) if product(b.shape[:-2]) != 1 else 0
     left, right = cx.broadcast(a, (*batch, rows, depth)), cx.broadcast(b, (*batch, depth, columns))
@@ -61,6 +65,27 @@ def matmul(
     )
     full = (*batch, rows, columns)
     return cx.reshape(cx.pointwise(lambda i: result(i[:shared], i[shared:-1], i[-1:]), full))
+
+
+def _by_experts(cx: Context, matrices: Tensor, vectors: Tensor) -> Tensor | None:
+    """torch writes a mixture of experts as one gathered matrix for each token's vector."""
+    load, (pair, *inside) = matrices.body, indices(matrices.axes) or (0,)
+    if not isinstance(load, Load) or load.where or list(load.index[1:]) != inside:
+        return None
+    picked, table = atom_of(load.index[0]), cx.tensor(load.tensor)
+    is_own = vectors.shape[:-2] == matrices.shape[:1] and table.shape[1:] == matrices.shape[1:]
+    if not (isinstance(picked, Indirect) and is_own and table.dtype in (FLOAT, *HALVES)):
+        return None
+    if not picked.value.free <= loop_vars(pair) or picked.extent != table.shape[0]:
+        return None
+    pairs, outputs = matrices.shape[:2]
+    route = routing(
+        cx, lambda at: rewrite(picked.value, {matrices.axes[0]: at}), pairs, table.shape[0]
+    )
+    result = route.product(
+        cx, lambda b, m, k: vectors.load((route.pair(b, m), k, 0)), table, lambda n: n, outputs
+    )
+    return cx.pointwise(lambda i: result(*route.slot(i[0]), i[1]), (pairs, outputs))
 
 
 def per_row(cx: Context, parameter: Tensor, shape: Shape) -> Element:

@@ -21,6 +21,7 @@ from graphopt.lowering.loop_ir.tensors import Tensor
 _MOST_ROUNDS = 8
 """Up to this k, one maximum after another is quicker than a search through a key's bits."""
 _SHORTEST_CHUNK, _CHUNK_OVER_K, _FEWEST_CHUNKS = 1024, 16, 8
+_Read = Callable[[Dim, Dim], Scalar]
 
 
 class _Rows:
@@ -58,8 +59,8 @@ class _Candidates(NamedTuple):
 
     rows: Dim
     length: Dim
-    value: Callable[[Dim, Dim], Scalar]
-    place: Callable[[Dim, Dim], Scalar]
+    value: _Read
+    place: _Read
 
 
 @lowers("TopK")
@@ -82,14 +83,27 @@ def top_k(cx: Context, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     is_few, chunk = high(count) <= _MOST_ROUNDS, _chunk_for(count)
     if not at_most(length, _FEWEST_CHUNKS * chunk):
         found = _best_of_chunks(cx, found, "select" if is_few else "sift", count, chunk)
-    if not is_few and found.length != count:
-        found = _best(cx, found, "sift", count)
-    found = _best(cx, found, "select" if is_few else "rank", count)
+    found = _in_order(cx, found, count)
 
-    def result(read: Callable[[Dim, Dim], Scalar], dtype: ir.DataType) -> Tensor:
+    def result(read: _Read, dtype: ir.DataType) -> Tensor:
         return cx.pointwise(lambda i: s.cast(read(rows.row_of(i), i[rows.axis]), dtype), shape)
 
     return [result(found.value, x.dtype), result(found.place, INT64)]
+
+
+def greatest(cx: Context, matrix: Tensor, count: Dim) -> tuple[_Read, _Read]:
+    """Returns the greatest values of each short row, in order, and their columns."""
+    rows, length = matrix.shape
+    found = _Candidates(rows, length, lambda *i: matrix.load(i), lambda _, at: position(at, INT32))
+    return _in_order(cx, found, count)[2:]
+
+
+def _in_order(cx: Context, found: _Candidates, count: Dim) -> _Candidates:
+    if high(count) <= _MOST_ROUNDS:
+        return _best(cx, found, "select", count)
+    return _best(
+        cx, found if found.length == count else _best(cx, found, "sift", count), "rank", count
+    )
 
 
 def _chunk_for(count: Dim) -> Dim:
@@ -114,14 +128,14 @@ def _best_of_chunks(
 ) -> _Candidates:
     chunks = ceildiv(found.length, chunk)
 
-    def cut(read: Callable[[Dim, Dim], Scalar]) -> Callable[[Dim, Dim], Scalar]:
+    def cut(read: _Read) -> _Read:
         def element(piece: Dim, at: Dim) -> Scalar:
             row, which = unflatten(piece, (found.rows, chunks))
             return read(row, which * chunk + at)
 
         return element
 
-    def joined(read: Callable[[Dim, Dim], Scalar]) -> Callable[[Dim, Dim], Scalar]:
+    def joined(read: _Read) -> _Read:
         def element(row: Dim, at: Dim) -> Scalar:
             which, pick = unflatten(at, (chunks, count))
             return read(row * chunks + which, pick)

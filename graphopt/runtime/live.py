@@ -1,0 +1,130 @@
+"""Binds a plan to fixed memory once, though some of its sizes grow from run to run.
+
+Memory and grids are laid out for the last run. A kernel whose sizes change reads them from a row on
+the device, and its spare programs return at once. So one captured graph serves all the runs, and
+each does only its own work.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphopt.ir.io.weights import Array
+from graphopt.ir.symbolic import dims
+from graphopt.ir.symbolic.polynomial import Atom, Dim, product, terms_of
+from graphopt.plan.steps import KernelStep
+from graphopt.rocm.toolchain import Kernel
+from graphopt.runtime.executor import Executor, as_argument, in_arena
+from graphopt.runtime.launchers.base import Work
+from graphopt.runtime.tensors import torch_type
+
+_FUNCTIONS: dict[object, Callable[..., Any]] = {
+    dims.floordiv: operator.floordiv,
+    dims.modulo: operator.mod,
+    dims.minimum: np.minimum,
+    dims.maximum: np.maximum,
+    dims.select: lambda test, a, b: np.where(test >= 0, a, b),
+    dims.broadcast: lambda *sizes: reduce(lambda a, b: np.where(a == 1, b, a), sizes),
+}
+
+
+class NotSteady(Exception):
+    """The plan's runs cannot share one graph."""
+
+
+class Course:
+    """This gives a size's value in each of a series of runs."""
+
+    def __init__(self, symbols: Mapping[Atom, Array], runs: int) -> None:
+        self._known: dict[object, Array] = dict(symbols.items())
+        self.runs = runs
+
+    def __call__(self, dim: Dim) -> Array:
+        if dim not in self._known:
+            terms = (factor * math.prod(map(self._atom, atoms)) for atoms, factor in terms_of(dim))
+            self._known[dim] = np.zeros(self.runs, np.int64) + sum(terms)
+        return self._known[dim]
+
+    def last(self, dim: Dim) -> int:
+        return dim if isinstance(dim, int) else int(self(dim)[-1])
+
+    def changes(self, dim: Dim) -> bool:
+        return not isinstance(dim, int) and bool((self(dim) != self.last(dim)).any())
+
+    def _atom(self, atom: Atom) -> Array:
+        if isinstance(atom, dims.Operation) and atom not in self._known:
+            with np.errstate(divide="ignore"):
+                self._known[atom] = _FUNCTIONS[atom.function](*map(self, atom.args))
+        return self._known[atom]
+
+
+class LivePlan:
+    """Before each run, its row of `table` must be copied into `row`. All tensors are flat."""
+
+    def __init__(
+        self, executor: Executor, course: Course, given: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """It makes the inputs that are not `given`."""
+        plan, device = executor.plan, executor.launcher.device
+        steps = [step for step in plan.steps if isinstance(step, KernelStep)]
+        launches = [launch for step in steps for launch in step.pick(course.last)]
+        used = {n for x in launches for n in x.arguments} | {*plan.outputs.values(), *plan.inputs}
+        sizes = {plan.buffers[n].size for n in used}
+        if len(steps) < len(plan.steps) or any(course(x).max() > course.last(x) for x in sizes):
+            raise NotSteady
+        self._arena = torch.empty(course.last(plan.arena_size), dtype=torch.uint8, device=device)
+        values = dict(executor.stored)
+        for number in sorted(used, key=lambda n: plan.buffers[n].shares is not None):
+            buffer = plan.buffers[number]
+            if given and buffer.storage == "input" and buffer.name in given:
+                values[number] = given[buffer.name]
+            elif buffer.storage == "arena":
+                values[number] = in_arena(self._arena, buffer, course.last)
+            elif number not in values:
+                count = course.last(product(buffer.shape or ()))
+                values[number] = torch.zeros(count, dtype=torch_type(buffer.dtype), device=device)
+            if buffer.shares is not None:
+                values[buffer.shares] = values[number]
+        self.inputs = {buffer.name: values[number] for number, buffer in plan.inputs.items()}
+        self.outputs = {name: values[number] for name, number in plan.outputs.items()}
+        self.checks = [(x.checks, [values[n] for n in x.general.writes]) for x in steps if x.checks]
+        """Each has its labels, and then its findings and its tally."""
+        live = [x for x in launches if any(map(course.changes, (x.programs, *x.sizes)))]
+        slots = {
+            x: n
+            for n, x in enumerate(dict.fromkeys(x for y in live for x in (y.programs, *y.sizes)))
+        }
+        self.table = torch.from_numpy(np.stack([*map(course, slots), course(0)], 1)).to(device)
+        self.row = self.table[0].clone()
+        self.works: list[Work] = []
+        for launch in launches:
+            kernel, tensors = launch.kernel, [as_argument(values[n]) for n in launch.arguments]
+            numbers = list(map(course.last, launch.sizes))
+            if any(map(course.changes, (launch.programs, *launch.sizes))):
+                kernel, tensors = _reading_its_sizes(kernel), [self.row, *tensors]
+                numbers = [slots[size] for size in (*launch.sizes, launch.programs)]
+            if programs := int(course(launch.programs).max()):
+                self.works.append(
+                    partial(executor.launcher.launch, kernel, programs, tensors, numbers)
+                )
+
+
+def _reading_its_sizes(kernel: Kernel) -> Kernel:
+    """Each size argument becomes a place in the row, and so does the count of programs."""
+    sizes = {name: kind for name, kind in kernel.parameters.items() if not kind.startswith("*")}
+    parameters = {"in_row": "*i64", **kernel.parameters, "programs": "i32"}
+    program = "tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)"
+    lines = [f"if {program} >= tl.load(in_row + programs):", "    return"]
+    lines += [f"{x} = tl.load(in_row + {x}).to(tl.int{kind[1:]})" for x, kind in sizes.items()]
+    stem, _, rest = kernel.name.partition("_")
+    name, body = f"{stem}_live_{rest}", kernel.source.partition("\n")[2]
+    source = f"def {name}({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in lines) + body
+    return replace(kernel, name=name, source=source, parameters=parameters)
