@@ -104,10 +104,10 @@ def operators() -> None:
     """These calls cannot be replayed, since the caller's tensors move."""
     x, weights = torch.ones(1, 5, 64), torch.ones(64, 4)
     tables = [torch.ones(100, 16) for _ in range(64)]
-    indices, offsets = torch.zeros(64 * 8, dtype=torch.int64), torch.arange(0, 64 * 8 + 1, 2)
+    indices, offsets = [torch.zeros(8, dtype=torch.int64)] * 64, [torch.arange(0, 8, 2)] * 64
     calls = {
         "causal_conv1d": partial(ops.causal_conv1d, x, weights),
-        "embedding_bag, 64 tables": partial(ops.embedding_bag, tables, indices, offsets),
+        "embedding_bag, 64 tables": partial(ops.embedding_bag, indices, tables, offsets),
     }
     print("\n| Call of graphopt.ops | µs |\n|---|--:|")
     for name, call in calls.items():

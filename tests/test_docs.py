@@ -36,6 +36,7 @@ def readers_folder(tmp_path, monkeypatch):
     (folder := tmp_path / "llm").mkdir()
     shutil.copy(MODELS / "hybrid.onnx", folder / "model.onnx")
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("w1 {{ messages[-1].content }} w2")
 
 
 def assert_succeeds(graphopt_cli, line):

@@ -89,7 +89,9 @@ class Decoder:
     def _takes_padding(self) -> bool:
         """Padding would enter a recurrent state, and shift the positions that a model counts."""
         ports, state = self._signature.ports, State(self._signature, self._engine)
-        knows_places = POSITIONS in ports or self._signature.caches.windows
+        if any((windows := self._signature.caches.windows).values()):
+            return False  # It would push a text's own tokens out of a sliding cache.
+        knows_places = POSITIONS in ports or windows
         has_mask = MASK in ports and len(ports[MASK].shape or ()) == 2
         return bool(self._resizes and all(state.grows) and knows_places and has_mask)
 

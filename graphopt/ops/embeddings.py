@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from graphopt.runtime.bounds import Bounds
 Tensor = torch.Tensor
 _WORDS = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}
 _FBGEMM_HEADER = 4
+_MOST_TEXTS = 4096
 
 
 class _Lookup(NamedTuple):
@@ -73,7 +75,9 @@ def embedding_bag(
         raise GraphoptError("each table needs its own indices, and offsets or weights if any has")
     lookups = [_lookup(include_last_offset, *row) for row in zip(*columns)]
     options = _Options(mode == "mean", bool(include_last_offset), bits, layout, dim, bounds)
-    results = _apply(options, *(x for lookup in lookups for x in lookup))
+    tensors = [x for lookup in lookups for x in lookup]
+    learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    results = _apply(options, *tensors) if learns else _pooled(options, lookups)
     return list(results) if many else results[0]
 
 
@@ -89,7 +93,8 @@ def _lookup(
     if offsets is None:
         offsets = torch.arange(len(indices) + last, device=indices.device) * indices.shape[1]
     require_tensors(offsets=offsets)
-    require_shape("offsets", offsets, (offsets.numel(),))
+    if offsets.dim() != 1:
+        require_shape("offsets", offsets, (offsets.numel(),))
     return _Lookup(
         indices.flatten(), table, offsets, None if weights is None else weights.flatten()
     )
@@ -104,17 +109,7 @@ class _Bags(torch.autograd.Function):
     def forward(context: Any, options: _Options, *tensors: Any) -> tuple[Tensor, ...]:
         context.options = options
         context.save_for_backward(*tensors)
-        feed: dict[str, Tensor] = {}
-        nodes = []
-        for number, lookup in enumerate(_lookups(tensors)):
-            own, attributes = _operands(lookup, options)
-            feed |= {f"{name}{number}": x for name, x in own.items()}
-            names = ("table", "indices", "offsets", "weights", "words")
-            operands = ", ".join(f"{name}{number}" if name in own else '""' for name in names)
-            form = ", ".join(f"{name} = {int(value)}" for name, value in attributes.items())
-            nodes.append(f"table_{number} = graphopt.EmbeddingBag<{form}>({operands})")
-        results = run(_model, feed, options.bounds, ports=_ports(feed), nodes=tuple(nodes))
-        return tuple(results.values())
+        return _pooled(options, _lookups(tensors))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -136,6 +131,30 @@ class _Bags(torch.autograd.Function):
 _apply: Callable[..., tuple[Tensor, ...]] = _Bags.apply
 
 
+def _pooled(options: _Options, lookups: Sequence[_Lookup]) -> tuple[Tensor, ...]:
+    feed: dict[str, Tensor] = {}
+    nodes = []
+    for number, lookup in enumerate(lookups):
+        own, attributes = _operands(lookup, options)
+        names, node = _node(number, tuple(own), tuple(attributes.items()))
+        feed.update(zip(names, own.values()))
+        nodes.append(node)
+    results = run(_model, feed, options.bounds, ports=_ports(feed), nodes=tuple(nodes))
+    return tuple(results.values())
+
+
+@lru_cache(maxsize=_MOST_TEXTS)
+def _node(
+    number: int, given: tuple[str, ...], attributes: tuple[tuple[str, int], ...]
+) -> tuple[list[str], str]:
+    """Returns the names of one table's inputs, and its node's text."""
+    names = ("table", "indices", "offsets", "weights", "words")
+    operands = ", ".join(f"{name}{number}" if name in given else '""' for name in names)
+    form = ", ".join(f"{name} = {int(value)}" for name, value in attributes)
+    node = f"table_{number} = graphopt.EmbeddingBag<{form}>({operands})"
+    return [f"{name}{number}" for name in given], node
+
+
 def _operands(lookup: _Lookup, options: _Options) -> tuple[dict[str, Tensor], dict[str, int]]:
     table = lookup.table
     kind = type_name("weight", table.dtype, (*FLOATS, "uint8"))
@@ -143,7 +162,7 @@ def _operands(lookup: _Lookup, options: _Options) -> tuple[dict[str, Tensor], di
     type_name("offsets", lookup.offsets.dtype, INDICES)
     if lookup.weights is not None:
         type_name("per_sample_weights", lookup.weights.dtype, FLOATS)
-    own = {name: x for name, x in lookup._asdict().items() if x is not None}
+    own = {name: x for name, x in zip(lookup._fields, lookup) if x is not None}
     form = {"mean": options.mean, "include_last_offset": options.include_last_offset}
     if kind != "uint8":
         if options.bits is not None:
@@ -166,15 +185,16 @@ def _operands(lookup: _Lookup, options: _Options) -> tuple[dict[str, Tensor], di
 
 
 def _ports(feed: dict[str, Tensor]) -> tuple[str, ...]:
-    """The first size of each is dynamic. A table's views share it, as do indices and weights."""
-
-    def first(name: str) -> str:
-        return f"{name.replace('words', 'table').replace('weights', 'indices')}_count"
-
     return tuple(
-        port(name, str(x.dtype).removeprefix("torch."), first(name), *x.shape[1:])
-        for name, x in feed.items()
+        _port(name, x.dtype, x.shape[1:] if x.dim() > 1 else ()) for name, x in feed.items()
     )
+
+
+@lru_cache(maxsize=_MOST_TEXTS)
+def _port(name: str, dtype: torch.dtype, sizes: tuple[int, ...]) -> str:
+    """The first size of each is dynamic. A table's views share it, as do indices and weights."""
+    first = f"{name.replace('words', 'table').replace('weights', 'indices')}_count"
+    return port(name, str(dtype).removeprefix("torch."), first, *sizes)
 
 
 def _model(ports: tuple[str, ...], nodes: tuple[str, ...]) -> ir.Model:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, cast
 
 import onnx_ir as ir
@@ -21,6 +21,9 @@ from graphopt.runtime.launchers.choice import substitute
 INDICES = ("int32", "int64")
 _IN_CALLERS_GRAPHS: set[Program] = set()
 """A graph may be replayed at any time, so these must outlive their place in the cache."""
+_VALID: set[Hashable] = set()
+"""These are the Programs, with their feeds' types and shapes, that have been validated."""
+_MOST_FORMS = 256
 
 
 def run(
@@ -35,10 +38,15 @@ def run(
     program = _program(make, device, substitute(), bounds, **sizes)
     if cast(Executor, program._engine).launcher.is_capturing():
         _IN_CALLERS_GRAPHS.add(program)
-    outputs = program._engine.run(program._signature.validate(feed), donate=True)
+    if (form := (program, *((x.dtype, x.shape) for x in feed.values()))) not in _VALID:
+        program._signature.validate(feed)
+        if len(_VALID) >= _MOST_FORMS:
+            _VALID.clear()
+        _VALID.add(form)
+    outputs = program._engine.run(feed, donate=True)
     if "past" in feed and outputs["present"].data_ptr() != feed["past"].data_ptr():
         feed["past"].copy_(outputs["present"])  # It was not contiguous, or not on the GPU.
-    return {name: value.to(device) for name, value in outputs.items()}
+    return {name: x if x.device == device else x.to(device) for name, x in outputs.items()}
 
 
 @lru_cache(maxsize=256)
@@ -53,9 +61,14 @@ def _program(
 
 
 def type_name(name: str, dtype: object, allowed: Collection[str]) -> str:
-    if (found := str(dtype).removeprefix("torch.")) not in allowed:
+    if (found := _plain_name(dtype)) not in allowed:
         raise GraphoptError(f"{name} has type {found}, but must have one of {', '.join(allowed)}")
     return found
+
+
+@cache
+def _plain_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def require_tensors(**tensors: object) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,12 +47,23 @@ _LARGEST_STAGED = 1 << 20
 _log = logging.getLogger("graphopt")
 
 
+class _Prepared(NamedTuple):
+    """This is a step whose tensors move between runs, with all that its sizes settle."""
+
+    step: KernelStep
+    fresh: list[tuple[int, list[int], torch.dtype]]
+    """Each run allocates these."""
+    foreign: list[int]
+    """These lie in the caller's memory. If one is misaligned, the step takes the long way."""
+    launches: list[tuple[Launch, int, list[int]]]
+
+
 @dataclass
 class _Recording:
     """This is kept for one set of input shapes, in a plan that has only kernels."""
 
     sizes: Sizes
-    steps: list[KernelStep | Work] | None = None
+    steps: list[_Prepared | Work] | None = None
     """These are made when the shapes come a second time. Kernels at fixed addresses are captured.
     """
     fixed: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -225,9 +236,10 @@ class Executor:
             values |= recording.fixed
             values |= {n: stage.copy_(values[n]) for n, stage in recording.staged.items()}
             for step in recording.steps:
-                self._run_kernels(step, values, recording.sizes) if isinstance(
-                    step, KernelStep
-                ) else step()
+                if isinstance(step, _Prepared):
+                    self._run_prepared(step, values, recording.sizes)
+                else:
+                    step()
         self._recordings[shapes] = recording
         if len(self._recordings) > _REMEMBERED_SHAPES:
             del self._recordings[next(iter(self._recordings))]
@@ -306,7 +318,7 @@ class Executor:
         }
         fixed = recording.fixed | recording.staged
         values |= fixed
-        steps: list[KernelStep | Work] = []
+        steps: list[_Prepared | Work] = []
         for is_fixed, run in groupby(
             kernel_steps, lambda step: fixed.keys() >= {*step.reads, *step.writes}
         ):
@@ -317,8 +329,36 @@ class Executor:
                 continue
             for step in run:
                 self._run_kernels(step, values, sizes)
-                steps.append(step)
+                steps.append(self._prepare(step, values, sizes))
         recording.steps = steps
+
+    def _prepare(self, step: KernelStep, values: Mapping[int, Any], sizes: Sizes) -> _Prepared:
+        buffers = self.plan.buffers
+        fresh = [n for n in step.writes if buffers[n].storage == "own" and n not in self._presents]
+        foreign = [
+            n for n in (*step.reads, *step.writes) if n in self._inputs or n in self._presents
+        ]
+        launches = [
+            (x, sizes(x.programs), list(map(sizes, x.sizes)))
+            for x in step.pick(sizes)
+            if _has_work(x, values, sizes)
+        ]
+        shapes = [(n, list(values[n].shape), values[n].dtype) for n in fresh]
+        return _Prepared(step, shapes, foreign, launches)
+
+    def _run_prepared(self, prepared: _Prepared, values: dict[int, Any], sizes: Sizes) -> None:
+        step, fresh, foreign, launches = prepared
+        if any(values[number].data_ptr() % ALIGNMENT for number in foreign):
+            self._run_kernels(step, values, sizes)
+            return
+        for number, shape, dtype in fresh:
+            if number not in values:
+                values[number] = self._arena.new_empty(shape, dtype=dtype)
+        for launch, programs, numbers in launches:
+            tensors = [as_argument(values[number]) for number in launch.arguments]
+            self.launcher.launch(launch.kernel, programs, tensors, numbers)
+            if step.checks:
+                report_faults(step.checks, tensors[-2], tensors[-1], self.bounds)
 
     def _run_kernels(
         self, step: KernelStep, values: dict[int, Any], sizes: Sizes, watch: Watch | None = None
@@ -343,7 +383,7 @@ class Executor:
         bound: list[tuple[Launch, Work]] = []
         for launch in step.pick(sizes, aligned=aligned):
             programs, tensors = sizes(launch.programs), [values[n] for n in launch.arguments]
-            if programs and any(values[number].numel() for number in launch.writes):
+            if _has_work(launch, values, sizes):
                 arguments = (
                     launch.kernel,
                     programs,
@@ -361,6 +401,9 @@ class Executor:
 
     def _upload(self, buffer: Buffer, value: Any) -> Any:
         """What no kernel can read stays on the host, for the fallbacks."""
+        is_plain = type(value) is torch.Tensor and buffer.storage == "input" and not buffer.layout
+        if is_plain and value.device == self.launcher.device and not value.requires_grad:
+            return value.contiguous()
         if buffer.dtype not in KERNEL_TYPES and buffer.dtype not in FLOAT8S:
             return value
         value = to_torch(value, self.launcher.device)
@@ -390,6 +433,10 @@ class Executor:
 def in_arena(arena: torch.Tensor, buffer: Buffer, sizes: Callable[[Dim], int]) -> torch.Tensor:
     start, shape = sizes(buffer.offset), list(map(sizes, buffer.shape or ()))
     return arena[start : start + sizes(buffer.size)].view(torch_type(buffer.dtype)).view(shape)
+
+
+def _has_work(launch: Launch, values: Mapping[int, Any], sizes: Sizes) -> bool:
+    return bool(sizes(launch.programs)) and any(values[n].numel() for n in launch.writes)
 
 
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ class Signature:
             value = np.asarray(value, object)
         elif not hasattr(value, "dtype"):
             value = _from_numbers(subject, value, dtype)
-        elif (given := str(value.dtype).removeprefix("torch.")) != str(dtype.numpy()):
+        elif (given := _type_name(value.dtype)) != _type_name(dtype.numpy()):
             raise GraphoptError(f"{subject} has type {given}, but must be {dtype.numpy()}")
         sizes = list(value.shape)
         if shape is not None and (
@@ -93,6 +94,11 @@ class Signature:
                 conflict = f"{got} in {subject}, but {first} in input {quote(where)}"
                 raise GraphoptError(f"size {printable(str(size))} is {conflict}")
         return value if is_torch(value) else np.asarray(value)
+
+
+@lru_cache(maxsize=64)
+def _type_name(dtype: Hashable) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _from_numbers(subject: str, numbers: Any, dtype: ir.DataType) -> Array:

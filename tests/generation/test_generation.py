@@ -105,7 +105,7 @@ def test_streaming_stopping_and_seeds(quick):
 def test_sampling_follows_the_distribution_within_top_p():
     random, logits = np.random.default_rng(0), np.log([0.1, 0.6, 0.05, 0.25])
     counts = np.bincount(
-        [Sampling(1, None, 0.8).pick(logits, random) for _ in range(4000)], minlength=4
+        [Sampling(1, None, 0.8).pick(logits, random.random(), []) for _ in range(4000)], minlength=4
     )
     np.testing.assert_allclose(counts / 4000, [0, 0.6 / 0.85, 0, 0.25 / 0.85], atol=0.02)
 

@@ -23,6 +23,9 @@ from graphopt.ir.io.saving import write_scratch
 from graphopt.ir.io.serialize import fragment_to_proto, to_proto
 from graphopt.ir.nodes import all_nodes, is_random, op_of, present, schema_of, subgraphs, walk
 from graphopt.ir.ort import LEVELS, open_session, run_session
+from graphopt.ir.state_ports import find_caches, find_states
+from graphopt.ir.symbolic.polynomial import ceil_div
+from graphopt.runtime.state import MASK
 
 Runner = Callable[[Feed], Mapping[str, Any]]
 OURS = ("auto", "onnxruntime", "triton")
@@ -104,6 +107,7 @@ class _Session:
             file = write_scratch(runnable, Path(self._folder.name))
         self._open = partial(open_session, file, level=level, provider=provider)
         self._session: Any = None
+        self._windows = _windowed_presents(model)
         self._seconds = seconds or LONGEST_RUN_SECONDS
         self._options: Any = None
 
@@ -131,7 +135,7 @@ class _Session:
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(run_session, self._session, feed, options)
             try:
-                return running.result(self._seconds)
+                return _without_unspecified(running.result(self._seconds), feed, self._windows)
             except Exception as error:
                 if isinstance(error, TimeoutError) or not self._seconds:
                     raise UnsupportedError(f"it runs for more than {self._seconds} s") from None
@@ -140,6 +144,24 @@ class _Session:
                 raise
             finally:
                 options.terminate = True
+
+
+def _windowed_presents(model: ir.Model) -> dict[str, int]:
+    windows = {past: room for past, room in find_caches(model).windows.items() if room}
+    states = find_states(model) if windows else {}
+    return {present: windows[past] for past, present in states.items() if past in windows}
+
+
+def _without_unspecified(
+    results: dict[str, Any], feed: Feed, windows: Mapping[str, int]
+) -> dict[str, Any]:
+    """ONNX Runtime leaves any bytes in the rows that a sliding cache has not filled."""
+    for name, window in windows.items() if MASK in feed else ():
+        for cache, tokens in zip(results.get(name, ()), np.sum(feed[MASK], 1)):
+            room = cache.shape[1]
+            gap = room - window + 1
+            cache[:, int(tokens - gap * ceil_div(max(int(tokens) - room, 0), gap)) :] = 0
+    return results
 
 
 def _evaluator(model: ir.Model, _: Path | None) -> Runner:

@@ -97,6 +97,10 @@ class InputPlan:
             for size, actual in zip(signature.ports[name].shape or (), getattr(value, "shape", ()))
             if isinstance(size, str)
         }
+        for name, room in signature.caches.windows.items():
+            length = (signature.ports[name].shape or (None,) * 2)[-2]
+            if room and isinstance(length, str) and length not in input_spec.dims:
+                named.setdefault(length, room)
         if missing and (asked := Interface(input_spec.shapes, {**input_spec.dims, **named})):
             model = asked.apply(copy_model(model))
         facts = analyze(model)

@@ -13,6 +13,7 @@ from graphopt.cli.display import table
 from graphopt.dump import Dump
 from graphopt.errors import about
 from graphopt.files import require_writable
+from graphopt.generation.folder import ModelFolder
 from graphopt.notation import counted
 from graphopt.parsers.source import Source
 from graphopt.passes.engine.trace import Trace
@@ -22,6 +23,9 @@ from graphopt.rocm.targets import targets
 
 def main(arguments: Namespace) -> Reply:
     output = arguments.output or Path(arguments.model.absolute().name).with_suffix(".gopt")
+    with about(arguments.model):
+        if arguments.model.is_dir():
+            arguments.model = ModelFolder(arguments.model).model() or arguments.model
     require_distinct(output, arguments.model, *arguments.table)
     require_writable(output)
     gpus, tuned = targets(arguments.arch), table_files.load_table(arguments.model, arguments.table)

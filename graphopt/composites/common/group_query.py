@@ -37,8 +37,6 @@ def infer_group_query(facts: Facts, node: ir.Node) -> list[Result]:
             facts.expect_equal(past.shape[3], size)
             if attr(node, "sliding_window_cache"):
                 length = past.shape[2]
-                # With more room, some rows of the present are unspecified.
-                facts.expect_equal(length, attr(node, "local_window_size", -1))
             elif total is not None:
                 facts.expect_equal(total, past.shape[2] + x.shape[1])  # Or the past has room.
                 length = maximum(total, past.shape[2])

@@ -118,6 +118,7 @@ class Attention(Multiplying[AttentionProblem]):
         batch, queries, heads, width = extents(nest.outer)
         keys, _, depth, _ = extents(nest.loops[0].over)
         traits = operand_traits(nest, tensors, nest.loops, 3)
+        traits["operations"] = operations(*nest.loops[0].args[1:3])  # A query is read only once.
         traits["score_operations"] = _SOFTMAX_OPERATIONS + operations(nest.loops[0].args[3])
         return AttentionProblem(batch * heads, queries, keys, depth, width, **traits)
 

@@ -125,7 +125,8 @@ def _mixed(cx: Context, x: Tensor, scores: Tensor, layers: Sequence[_Linear | No
     shape = route.blocks, route.rows, inner
     hidden = cx.pointwise(lambda i: _activated(cx, gate(*i), up and up(*i)), shape, is_stored=True)
     results = linear(last, lambda *i: hidden.load(i), width, lambda n: n)
-    among = cx.attr("normalize_routing_weights", 0)
+    # QMoE's CPU kernel normalizes whatever the attribute says.
+    among = cx.node.op_type == "QMoE" or cx.attr("normalize_routing_weights", 0)
 
     def share(score: Scalar, row: Dim) -> Scalar:
         return s.exp(s.sub(s.cast(score, FLOAT), s.cast(best(row, 0), FLOAT)))

@@ -12,7 +12,7 @@ from graphopt.composites.common.group_query import GROUP_QUERY, TOTAL, head_size
 from graphopt.ir.dtypes import BOOL, FLOAT, INT64
 from graphopt.ir.symbolic.dims import Shape, floordiv, maximum, minimum
 from graphopt.ir.symbolic.polynomial import Dim, product
-from graphopt.lowering.frontend.context import Context, NoLowering, known, lowers, padded
+from graphopt.lowering.frontend.context import Context, Element, NoLowering, known, lowers, padded
 from graphopt.lowering.frontend.ops.rotary import check_positions, require_tables, rotated
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir.access import typical
@@ -82,7 +82,7 @@ def group_query_attention(cx: Context, x: Tensor, *others: Tensor | None) -> lis
         own = s.add(step.start(row), position(token))
         return s.select(s.lt(own, step.length(row)), own, 1)  # Padding has this position.
 
-    def by_head(tensor: Tensor, count: int, first: int, turns: bool) -> Tensor:
+    def by_head(tensor: Tensor, first: int, turns: bool) -> Element:
         def element(i: Index) -> Scalar:
             def of_head(channel: Dim) -> Scalar:
                 return tensor.load((i[0], i[2], (first + i[1]) * size + channel))
@@ -92,7 +92,7 @@ def group_query_attention(cx: Context, x: Tensor, *others: Tensor | None) -> lis
             how = {"interleaved": cx.attr("rotary_interleaved", 0)}
             return rotated(of_head, i[3], tables, place(i[0], i[2]), 2 * tables[0].shape[1], **how)
 
-        return cx.pointwise(element, (step.batch, count, step.count, size))
+        return element
 
     if tables:
         require_tables(cx, tables, 2 * tables[0].shape[-1], size)
@@ -102,7 +102,9 @@ def group_query_attention(cx: Context, x: Tensor, *others: Tensor | None) -> lis
             lambda at: place(*unflatten(at, x.shape[:2])),
             tables[0].shape[0],
         )
-    query, *fresh = (by_head(*part, turns) for part, turns in zip(parts, (True, True, False)))
+    # A query is turned inside attention, which reads it only once.
+    query, *others_by_head = (by_head(x, first, n < 2) for n, (x, _, first) in enumerate(parts))
+    fresh = [cx.pointwise(x, (step.batch, shared, step.count, size)) for x in others_by_head]
     cache = (_windowed if cx.attr("sliding_window_cache") else _growing)(cx, step, pasts, fresh)
     return [cx.reshape(_attend(cx, step, query, cache, bias, sinks)), *cache.presents]
 
@@ -175,12 +177,12 @@ def _windowed(cx: Context, step: _Step, pasts: list[Tensor | None], fresh: list[
 def _attend(
     cx: Context,
     step: _Step,
-    query: Tensor,
+    query: Element,
     cache: _Cache,
     bias: Tensor | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    (batch, heads, count, size), (_, shared, rows, _) = query.shape, cache.keys.shape
+    (batch, shared, rows, size), heads, count = cache.keys.shape, cx.attr("num_heads"), step.count
     axes = [Var(*x) for x in zip(("batch", "m", "head", "d"), (batch, count, heads, size))]
     over = Var("n", rows), Var("n_value", rows), Var("c_query", size), Var("c_key", size)
     b, m, h, d, n, n_value, c_query, c_key = indices((*axes, *over))
@@ -199,7 +201,7 @@ def _attend(
     # Rows after a sequence's own may hold anything, and a weight of 0 would not hide a NaN.
     written = before + count - 1 - n_value
     operands = (
-        query.load((b, h, m, c_query)),
+        query((b, h, m, c_query)),
         cache.keys.load((b, group, n, c_key)),
         padded(cache.values, (b, group, n_value, d), 0, written),
         s.select(position(before + m - n, BOOL), logit, -math.inf),
@@ -207,4 +209,4 @@ def _attend(
         position(before + m),
         s.cast(cx.exactly(sinks, (heads,)).load((h,)), FLOAT) if sinks else sink,
     )
-    return cx.define(axes, Loop(query.dtype, "attention", over, operands))
+    return cx.define(axes, Loop(cache.keys.dtype, "attention", over, operands))

@@ -21,6 +21,10 @@ _UNIT_OPERATIONS_A_SECOND = 128e9
 """This is 64 lanes at about 2 GHz."""
 _OVERLAP_MISSED = 0.1
 _SHARE_OF_UNITS_READING = 0.95
+_LEAST_STREAM = 6 << 20
+"""A product of fewer bytes is bound by the latency of its loads, and not by the bandwidth."""
+_SMALL_SPLIT_MARGIN = 1.5
+"""Such a kernel is over in a few launches' time, so a split must clearly repay its own launch."""
 _PARTIAL_BYTES = 4
 _SHARE_FOR_PARTIALS = 1 / 8
 """Partial sums should stay below this share of a kernel's work.
@@ -101,13 +105,20 @@ def idle_seconds(problem: Problem, work: Work, gpu: Gpu) -> float:
 
     AMD's kernels keep nearly every unit reading, so a tiling is charged at least this.
     """
+    if _is_small_product(problem):
+        return 0
     slowdown = _SHARE_OF_UNITS_READING * gpu.compute_units / max(work.programs, 1)
     return RATES.launch_seconds + _streaming(problem.traffic, gpu, RATES) * slowdown
 
 
 def split_penalty(problem: Problem, parts: int, gpu: Gpu) -> float:
     work = max(problem.traffic, 2 * _multiplying_seconds(problem, gpu) * gpu.bandwidth)
-    return max(_PARTIAL_BYTES * parts / (work * _SHARE_FOR_PARTIALS), 1)
+    margin = _SMALL_SPLIT_MARGIN if _is_small_product(problem) else 1
+    return max(_PARTIAL_BYTES * parts / (work * _SHARE_FOR_PARTIALS), margin)
+
+
+def _is_small_product(problem: Problem) -> bool:
+    return bool(problem.flops) and problem.traffic < _LEAST_STREAM
 
 
 def _bytes_beyond_l2(work: Work, together: int, gpu: Gpu) -> float:
