@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from graphopt.compiler import planner_for
+from graphopt.lowering.loop_ir.access import typical
 from graphopt.lowering.schedule.workload import estimate
 from graphopt.lowering.templates.common.calibration import RATES
 from graphopt.parsers.onnx import read_proto
@@ -27,6 +28,16 @@ def test_a_deep_product_with_few_outputs_is_split_and_finished_with_its_epilogue
     assert main.tiles.split > 1
     assert finish.kernel.name.endswith("_finish")
     assert_kernels_agree(model, (1,))
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+def test_a_small_decoders_gated_projection_is_not_worth_a_second_launch(gpu):
+    model = parse(
+        """(float[N, 576] x, float[576, 1536] a, float[576, 1536] b) => (y) {
+        p = MatMul(x, a) q = MatMul(x, b) g = Sigmoid(p) h = Mul(p, g) y = Mul(h, q) }"""
+    )
+    (step,) = plan_of(model, gpu).kernel_steps
+    assert len(step.pick(lambda dim: typical(dim, 1))) == 1
 
 
 def test_a_large_product_fills_the_gpu_with_large_tiles():

@@ -21,7 +21,7 @@ _UNIT_OPERATIONS_A_SECOND = 128e9
 """This is 64 lanes at about 2 GHz."""
 _OVERLAP_MISSED = 0.1
 _SHARE_OF_UNITS_READING = 0.95
-_LEAST_STREAM = 6 << 20
+_LEAST_STREAM = 8 << 20
 """A product of fewer bytes is bound by the latency of its loads, and not by the bandwidth."""
 _SMALL_SPLIT_MARGIN = 1.5
 """Such a kernel is over in a few launches' time, so a split must clearly repay its own launch."""
