@@ -54,7 +54,8 @@ def repository_in(folder):
 def try_out(kind):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        venv.create(folder / "env", with_pip=True)
+        # A copy of Python could still be open for writing in the other thread's child.
+        venv.create(folder / "env", symlinks=True, with_pip=True)
         tools = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
         python, graphopt, wanted = (
             tools / "python",

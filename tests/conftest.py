@@ -68,13 +68,14 @@ def each_pass_is_verified(monkeypatch):
 def compiled(request):
     """Kernels run on the GPU, or else on an emulated one that the test's name picks.
 
-    Where neither can be had, they are interpreted.
+    Where neither can be had, they are interpreted. The emulation is lazy, since the variants for
+    sizes that a test never runs would take most of its time to compile.
     """
     from graphopt.runtime.launchers.choice import has_gpu
     from tests.emulator import ARCHS, emulated, obstacle
 
     arch = ARCHS[zlib.crc32(request.node.nodeid.encode()) % len(ARCHS)]
-    with nullcontext() if has_gpu() or obstacle() else emulated(arch) as emulation:
+    with nullcontext() if has_gpu() or obstacle() else emulated(arch, lazy=True) as emulation:
         print("kernels run on", arch if emulation else "the GPU or the interpreter")
         yield
 

@@ -27,6 +27,8 @@ _EXECUTABLES: dict[tuple[str, str], Executable] = {}
 @dataclass
 class Emulation:
     gpu: Gpu
+    is_lazy: bool = False
+    """If so, the estimates alone choose the tiles, and only what is launched gets compiled."""
     launches: int = 0
     """How many kernels have run to their end, in replays too."""
     captures: int = 0
@@ -50,6 +52,13 @@ class EmulatedLauncher(Launcher):
             run(*tensors, *sizes)
         else:
             graph.record(run, *tensors, *sizes)
+
+    def fits(self, kernel: Kernel, gpu: Gpu) -> bool:
+        return self._emulation.is_lazy or super().fits(kernel, gpu)
+
+    def order(self, kernels: Sequence[Kernel], gpu: Gpu) -> None:
+        if not self._emulation.is_lazy:
+            super().order(kernels, gpu)
 
     def capture(self, work: Work) -> Work:
         with Graph().capture() as graph:
@@ -83,8 +92,8 @@ class EmulatedLauncher(Launcher):
 
 
 @contextmanager
-def emulated(arch: str) -> Iterator[Emulation]:
+def emulated(arch: str, lazy: bool = False) -> Iterator[Emulation]:
     """Programs that are made within this, and graphopt.ops, run the code compiled for `arch`."""
-    emulation = Emulation(gpu_named(arch))
+    emulation = Emulation(gpu_named(arch), lazy)
     with using_launcher(partial(EmulatedLauncher, emulation)):
         yield emulation

@@ -64,7 +64,7 @@ def test_prompts_of_different_lengths_take_one_run_for_each_step(name):
 @pytest.mark.skipif(bool(obstacle()), reason="it needs the emulator")
 @pytest.mark.parametrize("name", NAMES)
 def test_a_token_is_one_replay_of_a_graph_that_is_captured_once(name):
-    with emulated("gfx942") as emulation:
+    with emulated("gfx942", lazy=True) as emulation:
         program = program_of(name, "triton")
         program.generate(PROMPTS[0], 2)
         before = emulation.captures, emulation.replays

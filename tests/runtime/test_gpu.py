@@ -127,7 +127,7 @@ def test_a_run_on_another_stream_waits_for_the_uploads_and_claims_their_memory(p
         assert_runs(program, 1)
     assert pretended.streams.log[:2] == [("record", first), ("wait", other)]
     assert {
-        (x.data_ptr(), other) for x in program._engine._stored.values()
+        (x.data_ptr(), other) for x in program._engine.stored.values()
     } <= pretended.streams.claims
     assert_runs(program, 1)
     assert (program._engine._arena.data_ptr(), first) in pretended.streams.claims

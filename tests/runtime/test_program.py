@@ -90,7 +90,7 @@ def test_a_broken_promise_selects_the_general_kernel(monkeypatch):
     run = executor.Executor(plan_of(ADD), recorder).run
     results = [run({"x": aligned, "v": aligned}), run({"x": aligned, "v": shifted})]
     monkeypatch.setattr(steps, "SMALL_LIMIT", 32)
-    results.append(run({"x": aligned, "v": aligned}))
+    results.append(executor.Executor(plan_of(ADD), recorder).run({"x": aligned, "v": aligned}))
     assert [name.endswith("_general") for name in recorder.names] == [False, True, True]
     assert all(torch.equal(result["y"], 2 * aligned) for result in results)
 

@@ -45,6 +45,14 @@ def kept(text, reason, **more):
     return declines("fuse_attention", text, reason, **options(text, **more))
 
 
+def repeating(value_heads):
+    """Four heads of keys that are repeated from two, and as many of values."""
+    inputs = f"float[2, 4, 3, 4] q, float[2, 2, 5, 4] a, float[2, {value_heads}, 5, 4] b"
+    return f"""({inputs}) => (y) <{CONSTANTS}, int64[4] size = {{2, 4, 5, 4}}, int64[5] more = {{1, 1, {4 // value_heads}, 1, 1}}> {{
+        a5 = Unsqueeze(a, two) ar = Expand(a5, repeat) k = Reshape(ar, size)
+        b5 = Unsqueeze(b, two) br = Expand(b5, more) v = Reshape(br, size) y = Attention(q, k, v) }}"""
+
+
 def with_rows(text, name, *fills):
     """Feeds in which the first row of a mask is one value throughout."""
     feeds = [make_feed(parse(text, 23), (2, 3, 5)) for _ in fills]
@@ -114,6 +122,8 @@ CACHED = written(
 ONE_HEAD = written("float[B, S, 4] q, float[B, T, 4] k, float[B, T, 4] v", turn="[0, 2, 1]")
 LOWEST = np.finfo(np.float32).min
 CASES = [
+    fires("attention_groups_heads", repeating(2), "Attention", **options(repeating(2))),
+    declines("attention_groups_heads", repeating(1), "different groups", **options(repeating(1))),
     fused(written(), "Attention"),
     fused(PACKED, "Attention"),
     fused(ONE_HEAD, "Attention"),
@@ -205,19 +215,3 @@ def test_a_scale_of_zero_weighs_all_keys_alike():
     feed = make_feed(model, (2, 3, 5))
     result = graphopt.compile(model, backend="triton").run(feed)["y"]
     assert_same(result, feed["v"].mean(2, keepdims=True).repeat(3, 2))
-
-
-def repeating(value_heads):
-    """Four heads of keys that are repeated from two, and as many of values."""
-    inputs = f"float[2, 4, 3, 4] q, float[2, 2, 5, 4] a, float[2, {value_heads}, 5, 4] b"
-    return f"""({inputs}) => (y) <{CONSTANTS}, int64[4] size = {{2, 4, 5, 4}}, int64[5] more = {{1, 1, {4 // value_heads}, 1, 1}}> {{
-        a5 = Unsqueeze(a, two) ar = Expand(a5, repeat) k = Reshape(ar, size)
-        b5 = Unsqueeze(b, two) br = Expand(b5, more) v = Reshape(br, size) y = Attention(q, k, v) }}"""
-
-
-def test_heads_are_not_repeated_for_an_attention_that_groups_them():
-    fires("attention_groups_heads", repeating(2), "Attention", **options(repeating(2)))
-
-
-def test_keys_and_values_in_different_groups_stay_repeated():
-    declines("attention_groups_heads", repeating(1), "different groups", **options(repeating(1)))
