@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -30,6 +30,9 @@ from graphopt.passes.engine.rule import Rule
 from graphopt.passes.transforms.interface import Interface
 from graphopt.program import Program, within_context
 from graphopt.rocm.table_files import load_table
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["CheckResult", "OptimizePass", "Program", "check", "compile", "load", "optimize", "save"]
 Backend = Literal["auto", "triton", "onnxruntime"]
@@ -154,24 +157,29 @@ def compile(
     bounds: Literal["fatal", "warning", "ignore"] = "fatal",
     states: Mapping[str, str] | None = None,
     check: bool = True,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
 ) -> Program:
     """Optimizes a model, or opens a `.gopt` bundle, and makes it ready to run.
 
-    The model may be given as the folder that a language model's exporter wrote.
+    The model may be given as its bytes, as a `torch.export.ExportedProgram`, or as the folder that
+    a language model's exporter wrote.
 
     "auto" is Triton where there is a GPU, and ONNX Runtime elsewhere. "triton" with no GPU runs the
     kernels in Triton's interpreter. Operators with no lowering run in ONNX Runtime, or raise
     UnsupportedError if `fallback` is off. `tables` are tuned GEMM tables, besides the usual ones.
     `bounds` says what kernels do about a bad index. `states` gives the present output of each past
     input, where their names do not tell. With `check`, the rewrites are first tried on the CPU, and
-    any that change the results are left out.
+    any that change the results are left out. `device` is "cpu", "cuda" or "cuda:N". `threads` is
+    how many ONNX Runtime works with.
     """
     source = Source(model)
     folder = ModelFolder(source.path) if source.path and source.path.is_dir() else None
     with about(source.path):
         source = Source(file) if folder and (file := folder.model()) else source
     paths = [tables] if isinstance(tables, str | os.PathLike) else tables
-    settings = Settings(backend, fallback, partial(load_table, source.path, paths), bounds, states)
+    tuned, place = partial(load_table, source.path, paths), None if device is None else str(device)
+    settings = Settings(backend, fallback, tuned, bounds, states, place, threads)
     with about(source.path):
         if source.path is not None and is_bundle(source.path):
             from graphopt.bundle.loading import open_program

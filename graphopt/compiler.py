@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -27,13 +28,13 @@ from graphopt.passes.engine.trace import Trace
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.transforms.foreign import pin_head_sizes
 from graphopt.passes.transforms.legalize import canonical_nodes, respell
-from graphopt.program import Program, assemble
+from graphopt.program import Program, ValueInfo, assemble, outputs_of
 from graphopt.rocm.tables import Table
 from graphopt.runtime.bounds import Bounds, require_mode
 from graphopt.runtime.fallback import WholeModelRunner
 from graphopt.runtime.feeds import Signature, signature_of
 from graphopt.runtime.launchers.base import Launcher
-from graphopt.runtime.launchers.choice import choose_launcher, has_gpu, usable_gpu
+from graphopt.runtime.launchers.choice import choose_launcher, has_gpu, require_device, usable_gpu
 
 if TYPE_CHECKING:
     from graphopt.lowering.frontend.graph import LoweredGraph
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from graphopt.plan.steps import Plan
 
 _DEEPEST_DEFINITION = 4
+_MOST_THREADS = 4096
 _log = logging.getLogger("graphopt")
 
 
@@ -53,16 +55,29 @@ class Settings:
     bounds: Bounds = "fatal"
     states: Mapping[str, str] | None = None
     """If this is None, pasts and presents are paired by their names."""
+    device: str | None = None
+    """If this is None, it is the current GPU, or else the CPU."""
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         require_mode(self.bounds)
         if self.backend not in ("auto", "triton", "onnxruntime"):
             choices = "choose auto, triton or onnxruntime"
             raise GraphoptError(f"unknown backend {quote(self.backend)}; {choices}")
+        if self.threads is not None and not (
+            isinstance(self.threads, Integral) and 0 < self.threads <= _MOST_THREADS
+        ):
+            raise GraphoptError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
+        if self.device is not None:
+            require_device(self.device)
+        if self.backend == "onnxruntime" and self.device not in (None, "cpu"):
+            raise GraphoptError(f"the onnxruntime backend cannot run on {quote(self.device)}")
 
     @property
     def uses_kernels(self) -> bool:
-        return self.backend == "triton" or (self.backend == "auto" and has_gpu())
+        return self.backend == "triton" or (
+            self.backend == "auto" and self.device != "cpu" and has_gpu()
+        )
 
     @property
     def target(self) -> TargetName:
@@ -72,7 +87,8 @@ class Settings:
         """Returns what runs the kernels, or None if ONNX Runtime runs the whole model."""
         if not self.uses_kernels:
             return None
-        return choose_launcher() if self.backend == "triton" else usable_gpu()
+        is_asked_for = self.backend == "triton" or self.device is not None
+        return choose_launcher(self.device) if is_asked_for else usable_gpu()
 
 
 def make_program(model: ir.Model, settings: Settings) -> Program:
@@ -81,13 +97,21 @@ def make_program(model: ir.Model, settings: Settings) -> Program:
 
 def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -> Program:
     pin_head_sizes(model)
-    signature = signature_of(model, settings.states)
+    signature, outputs = signature_of(model, settings.states), outputs_of(model)
     if launcher is not None:
-        return kernel_program(signature, plan_for(model, launcher, settings), launcher, settings)
+        return kernel_program(
+            signature, outputs, plan_for(model, launcher, settings), launcher, settings
+        )
+    optimize_for_onnx_runtime(model)
+    runner = WholeModelRunner(model, settings.threads)
+    return assemble(
+        signature, outputs, runner, "onnxruntime", "cpu", {}, partial(BoundSteps.of, runner)
+    )
+
+
+def optimize_for_onnx_runtime(model: ir.Model) -> None:
     opset = newest_opset() if opset_of(model) > newest_opset() else None
     optimize_in_place(model, replace(_options(model, "onnxruntime"), opset=opset))
-    runner = WholeModelRunner(model)
-    return assemble(signature, runner, "onnxruntime", "cpu", {}, partial(BoundSteps.of, runner))
 
 
 def _options(model: ir.Model, target: TargetName) -> Options:
@@ -96,19 +120,29 @@ def _options(model: ir.Model, target: TargetName) -> Options:
 
 
 def kernel_program(
-    signature: Signature, plan: Plan, launcher: Launcher, settings: Settings
+    signature: Signature,
+    outputs: list[ValueInfo],
+    plan: Plan,
+    launcher: Launcher,
+    settings: Settings,
 ) -> Program:
     from graphopt.generation.replayed import Replays
     from graphopt.runtime.executor import Executor
 
-    executor = Executor(plan, launcher, settings.bounds)
+    executor = Executor(plan, launcher, settings.bounds, settings.threads)
 
     def compiled(helper: ir.Model) -> Executor:
         return Executor(plan_for(helper, launcher, Settings()), launcher, "ignore")
 
     replays = Replays(executor, compiled)
     return assemble(
-        signature, executor, "triton", launcher.name, announce_fallbacks(plan), replays.steps
+        signature,
+        outputs,
+        executor,
+        "triton",
+        launcher.name,
+        announce_fallbacks(plan),
+        replays.steps,
     )
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
+import onnx_ir as ir
 
 from graphopt.errors import GraphoptError
 from graphopt.generation.decoding import Decoder, prompts_of
 from graphopt.generation.sampling import Sampling
 from graphopt.generation.steps import MakeSteps
-from graphopt.runtime.feeds import Signature
+from graphopt.runtime.feeds import Port, Signature, port_of
 from graphopt.runtime.state import Engine, State
 from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
 
@@ -27,6 +28,24 @@ class _Decoding(TypedDict, total=False):
     repetition_penalty: float
 
 
+class ValueInfo(NamedTuple):
+    """This describes an input or an output, as the model declares it."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    """This is None for a sequence or a map, or if the model does not say."""
+    shape: tuple[int | str | None, ...] | None
+    """A dynamic size goes by its name, or is None. So is the shape, if the rank is unknown."""
+
+
+def value_info(name: str, port: Port) -> ValueInfo:
+    return ValueInfo(name, port.dtype.numpy() if port.dtype else None, port.shape)
+
+
+def outputs_of(model: ir.Model) -> list[ValueInfo]:
+    return [value_info(x.name or "", port_of(x)) for x in model.graph.outputs]
+
+
 class Program:
     """`graphopt.compile` returns a Program. One serves every value of the dynamic sizes."""
 
@@ -38,6 +57,9 @@ class Program:
     """This says how many nodes of each operator have no kernel, and run in ONNX Runtime."""
     states: dict[str, str]
     """This maps each input that is a past to the output that is its present."""
+    inputs: list[ValueInfo]
+    """These are in graph order. Those with a default are left out, though a feed may give them."""
+    outputs: list[ValueInfo]
     _signature: Signature
     _engine: Engine
     _make_steps: MakeSteps
@@ -128,6 +150,7 @@ def decoder_of(program: Program, feed: Mapping[str, Any]) -> Decoder:
 
 def assemble(
     signature: Signature,
+    outputs: list[ValueInfo],
     engine: Engine,
     backend: str,
     device: str,
@@ -138,7 +161,8 @@ def assemble(
     program.backend, program.device, program.fallbacks = backend, device, fallbacks
     program._signature, program.states, program._engine = signature, signature.states, engine
     program._state, program._lock = State(signature, engine), threading.Lock()
-    program._make_steps = make_steps
+    program._make_steps, program.outputs = make_steps, outputs
+    program.inputs = [value_info(name, x) for name, x in signature.ports.items() if x.required]
     return program
 
 

@@ -95,7 +95,7 @@ def bench(
         )
         for launch, sizes in launches_for(plan, feed):
             timings.count(launch, sizes, plan.gpu)
-        if not all(isinstance(step, KernelStep) for step in plan.steps):
+        if not plan.has_only_kernels:
             timings.notes.append(
                 "fallbacks, If, Loop and sizes that depend on data are not modelled"
             )

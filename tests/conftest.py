@@ -48,7 +48,8 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(autouse=True)
 def no_settings_of_the_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("GRAPHOPT_TABLE", str(tmp_path / "base.csv"))
-    for name in ("GPU_ARCHS", "CU_NUM"):
+    monkeypatch.setenv("GRAPHOPT_CACHE", str(tmp_path / "cache"))
+    for name in ("GPU_ARCHS", "CU_NUM", "GRAPHOPT_CACHE_GIB"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -7,19 +7,19 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import onnx
 import onnx_ir as ir
 
 from graphopt.bundle.archive import write_archive
-from graphopt.bundle.reading import FORMAT, MANIFEST, REVISION, VERSION, WEIGHTS
+from graphopt.bundle.members import OTHER_WEIGHTS, MemberWriter
+from graphopt.bundle.reading import FORMAT, MANIFEST, REVISION, WEIGHTS
 from graphopt.compiler import announce_fallbacks, make_portable, planner_for
 from graphopt.errors import UnsupportedError
 from graphopt.files import PathLike
 from graphopt.ir.census import Census, census_of
-from graphopt.ir.io import weights
 from graphopt.ir.io.extras import extras_of, set_extras
 from graphopt.ir.io.saving import write_scratch
 from graphopt.lowering.loop_ir.access import typical
@@ -33,11 +33,8 @@ from graphopt.rocm.compile_pool import CompilePool
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
 from graphopt.rocm.toolchain import code_suffix, require_triton
-from graphopt.runtime.feeds import signature_of
+from graphopt.runtime.feeds import Port, port_of, signature_of
 from graphopt.version import __version__
-
-_OTHER_WEIGHTS = "weights.bin"
-_WEIGHT_ALIGNMENT = 256
 
 
 class Build(NamedTuple):
@@ -63,16 +60,14 @@ def build_bundle(
 
     pin_head_sizes(model)
     signature, before = signature_of(model), census_of(model)
-    ports = [
-        {"name": name, "dtype": x.dtype and x.dtype.name, "shape": x.shape, "required": x.required}
-        for name, x in signature.ports.items()
-    ]
+    inputs = list(starmap(_stored_port, signature.ports.items()))
+    outputs = [_stored_port(x.name or "", port_of(x)) for x in model.graph.outputs]
     left_out = extras_of(model).left_out
     make_portable(model, trace)
     with (
         tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder,
         CompilePool(jobs) as pool,
-        Path(folder, _OTHER_WEIGHTS).open("wb") as others,
+        Path(folder, OTHER_WEIGHTS).open("wb") as others,
     ):
         # Planning from the stored graph lets a plan point at its weights, and not repeat them.
         stored = read_file(write_scratch(model, Path(folder), separate_weights=True))
@@ -83,14 +78,15 @@ def build_bundle(
         fallbacks = {"fallbacks": announce_fallbacks(plans[0])}
         targets = {plan.gpu.name: contents.add_target(plan) | fallbacks for plan in plans}
         others.close()
-        versions: Data = {"version": VERSION, "revision": REVISION}
+        versions: Data = {"version": contents.writer.version, "revision": REVISION}
         versions |= {"graphopt": __version__, "triton": triton.__version__}
         files = {x.name: x for x in sorted(Path(folder).iterdir()) if x.stat().st_size}
         if trace and trace.dump:
             for name, text in contents.listings.items():
                 trace.dump.write(name, text)
         members: dict[str, bytes | Path] = {**contents.members, **files}
-        manifest = {"format": FORMAT, **versions, "inputs": ports, "states": signature.states}
+        manifest = {"format": FORMAT, **versions, "inputs": inputs, "outputs": outputs}
+        manifest["states"] = signature.states
         if signature.caches.windows:
             manifest["caches"] = signature.caches
         if any(left_out):
@@ -98,6 +94,11 @@ def build_bundle(
         text = json.dumps(manifest | {"targets": targets, "members": list(members)}, indent=1)
         write_archive(output, {MANIFEST: text.encode(), **members})
     return Build(targets, plans, before, stored)
+
+
+def _stored_port(name: str, port: Port) -> Data:
+    dtype = port.dtype and port.dtype.name
+    return {"name": name, "dtype": dtype, "shape": port.shape, "required": port.required}
 
 
 def fitting_plans(
@@ -110,11 +111,10 @@ class _Contents:
     """This gathers the members of a bundle, and the files of its dump."""
 
     def __init__(self, other_weights: BinaryIO, pool: CompilePool) -> None:
-        self._other_weights, self._pool = other_weights, pool
+        self._pool, self._stored = pool, MemberWriter(other_weights, WEIGHTS)
+        self.writer = PlanWriter(self._stored.weight, self._stored.fragment)
         self.members: dict[str, bytes] = {}
         self.listings: dict[str, str] = {}
-        self._places: dict[int, Data] = {}
-        self._fragments: dict[int, str] = {}
 
     def add_target(self, plan: Plan) -> Data:
         gpu, kernels, figures = plan.gpu, {}, {}
@@ -139,40 +139,12 @@ class _Contents:
         rows = dict.fromkeys(x.row for step in plan.kernel_steps for x in step.schedules)
         data = {
             "kernels": kernels,
-            **PlanWriter(self._weight, self._fragment).plan(plan),
+            **self.writer.plan(plan),
             "tuned": [(x.m, x.subject, x.tiles, x.microseconds) for x in rows if x],
             "refused": self._pool.refused(gpu),
         }
+        self.members |= self._stored.fragments
         self.members[f"{gpu.name}/plan.json"] = json.dumps(data, separators=(",", ":")).encode()
         self.listings[f"{gpu.name}/plan.json"] = json.dumps(data, indent=1)
         hardware = {"arch": gpu.arch, "compute_units": gpu.compute_units}
         return {**hardware, "launches": launches.total(), "kernels": figures}
-
-    def _weight(self, tensor: weights.Tensor) -> Data:
-        if id(tensor) not in self._places:
-            self._places[id(tensor)] = self._place(tensor)
-        return self._places[id(tensor)]
-
-    def _place(self, tensor: weights.Tensor) -> Data:
-        file, is_raw = self._other_weights, tensor.dtype.numpy().kind != "O"
-        is_raw = is_raw and tensor.dtype.bitwidth >= 8
-        form = {"dtype": tensor.dtype.name, "shape": weights.dims_of(tensor)}
-        if is_raw and isinstance(tensor, weights.FileTensor) and tensor.file.path.name == WEIGHTS:
-            return {"member": WEIGHTS, "offset": tensor.offset, **form}
-        # Even an empty weight needs the member to be there.
-        file.write(bytes(-file.tell() % _WEIGHT_ALIGNMENT if file.tell() else _WEIGHT_ALIGNMENT))
-        place = {"member": _OTHER_WEIGHTS, "offset": file.tell()}
-        if not is_raw:
-            message = onnx.numpy_helper.from_array(_with_bytes(tensor.numpy()))
-            return {**place, "length": file.write(message.SerializeToString())}
-        file.writelines(weights.chunks(tensor))
-        return place | form
-
-    def _fragment(self, model: onnx.ModelProto) -> str:
-        name = self._fragments.setdefault(id(model), f"fallback-{len(self._fragments)}.onnx")
-        self.members[name] = model.SerializeToString()
-        return name
-
-
-def _with_bytes(array: weights.Array) -> weights.Array:
-    return array.astype(object) if array.dtype.kind == "S" else array

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from graphopt.bundle.reading import REVISION, Bundle, StoredTarget
 from graphopt.compiler import Settings, kernel_program, plan_for, planner_for, program_on
 from graphopt.errors import UnsupportedError, listing, printable, quote
-from graphopt.program import Program
+from graphopt.program import Program, value_info
 from graphopt.rocm.driver import DriverError
 from graphopt.rocm.gpus import Gpu
 from graphopt.rocm.tables import Table
@@ -32,7 +32,8 @@ def open_program(bundle: Bundle, settings: Settings) -> Program:
         refused = dict.fromkeys(pair for step in plan.fallbacks for pair in step.reasons)
         described = [f"{quote(op)} ({printable(reason)})" for op, reason in refused]
         raise UnsupportedError(f"fallback is off, and there is no kernel for {listing(described)}")
-    return kernel_program(bundle.signature, plan, launcher, settings)
+    outputs = [value_info(*port) for port in bundle.outputs().items()]
+    return kernel_program(bundle.signature, outputs, plan, launcher, settings)
 
 
 def _nearest(bundle: Bundle, gpu: Gpu) -> StoredTarget:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,15 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphopt.bundle.archive import Archive
+from graphopt.bundle.members import MemberReader
 from graphopt.errors import GraphoptError, cause
 from graphopt.ir.io.extras import LeftOut, extras_of, set_extras
-from graphopt.ir.io.weights import ProtoTensor, Tensor, WeightFile
+from graphopt.ir.io.weights import WeightFile
 from graphopt.ir.state_ports import Caches
 from graphopt.ir.symbolic.dims import ShapeConflict
 from graphopt.parsers.onnx import read_proto
@@ -29,10 +27,11 @@ from graphopt.plan.stored import Data, PlanReader
 from graphopt.rocm.gpus import Gpu, gpu_like
 from graphopt.rocm.tables import Gemm, Layer, Row, Subject
 from graphopt.rocm.toolchain import CodeObject, Kernel, code_suffix
-from graphopt.runtime.feeds import Port, Signature
+from graphopt.runtime.feeds import Port, Signature, port_of
 
 FORMAT = "graphopt-bundle"
-VERSION = 1
+VERSIONS = (1, 2)
+"""A bundle is written in the oldest that has all its steps and sizes."""
 REVISION = 1
 """This rises when a fault in the kernels is corrected. Older code is compiled again."""
 MANIFEST, MODEL, WEIGHTS = "manifest.json", "model.onnx", "model.onnx.data"
@@ -80,6 +79,7 @@ class Bundle:
             self.signature = Signature(
                 dict(map(_port, manifest["inputs"])), dict(manifest["states"]), _caches(manifest)
             )
+            self._outputs = dict(map(_port, manifest.get("outputs", ())))
             self.targets = [
                 StoredTarget(folder, gpu_like(str(x["arch"]), int(x["compute_units"])))
                 for folder, x in manifest["targets"].items()
@@ -97,6 +97,10 @@ class Bundle:
             model = read_proto(parse_model(bytes(self._archive[MODEL])), weight_files=files)
         set_extras(model, replace(extras_of(model), left_out=self._left_out))
         return model
+
+    def outputs(self) -> dict[str, Port]:
+        """The first bundles have them only in their graph."""
+        return self._outputs or {x.name or "": port_of(x) for x in self.model().graph.outputs}
 
     def kernels(self, target: StoredTarget) -> dict[str, Kernel]:
         """They have no source: that is generated again from the graph, and never loaded."""
@@ -136,7 +140,8 @@ class Bundle:
 
     def plan(self, target: StoredTarget, kernels: Mapping[str, Kernel]) -> Plan:
         with _reading():
-            reader = PlanReader(target.gpu, kernels, self._weight, self._fragment)
+            stored = MemberReader(self._archive.__getitem__)
+            reader = PlanReader(target.gpu, kernels, stored.weight, stored.fragment)
             return reader.plan(self._plan(target))
 
     def _plan(self, target: StoredTarget) -> Data:
@@ -148,16 +153,6 @@ class Bundle:
         if len(content := self._archive[name]) > _LARGEST_JSON:
             raise ValueError(f"{name} is larger than {_LARGEST_JSON >> 20} MiB")
         return json.loads(bytes(content))
-
-    def _weight(self, data: Data) -> Tensor:
-        content = self._archive[data["member"]][data["offset"] :]
-        if "length" in data:
-            return ProtoTensor(onnx.TensorProto.FromString(bytes(content[: data["length"]])))
-        dtype, shape = ir.DataType[data["dtype"]], data["shape"]
-        return ir.Tensor(np.frombuffer(content, dtype.numpy(), math.prod(shape)).reshape(shape))
-
-    def _fragment(self, name: str) -> onnx.ModelProto:
-        return parse_model(bytes(self._archive[name]))
 
 
 @contextmanager
@@ -172,10 +167,10 @@ def _reading() -> Iterator[None]:
 def _require_known_version(manifest: Any) -> None:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError("its manifest is not a graphopt bundle's")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in VERSIONS:
         raise ValueError(
             f"its format version is {manifest.get('version')!r}, and this graphopt reads "
-            f"version {VERSION}; upgrade graphopt"
+            f"up to version {VERSIONS[-1]}; upgrade graphopt"
         )
 
 

@@ -1,5 +1,9 @@
-"""Stand-ins for `onnxsim.simplify` and `onnxslim.slim`. `docs/migrating.md` has the differences."""
+"""Stand-ins for `onnxruntime.InferenceSession`, `onnxsim.simplify` and `onnxslim.slim`.
+
+`docs/migrating.md` has the differences.
+"""
 
 from graphopt.compat.calls import simplify, slim
+from graphopt.compat.onnxruntime.session import InferenceSession
 
-__all__ = ["simplify", "slim"]
+__all__ = ["InferenceSession", "simplify", "slim"]

@@ -84,7 +84,12 @@ def _infer_multi_head(facts: Facts, node: ir.Node) -> list[Result]:
 def _read_multi_head(b: NodeFactory, node: ir.Node) -> list[ir.Value]:
     """It reads the forms with three operands, each with its heads side by side or split."""
     require_only(node, ["mask_filter_value", "num_heads", "scale", "unidirectional"], range(8))
-    call, heads = Call.of(node), attr(node, "num_heads", 1)
+    return multi_head(b, Call.of(node))
+
+
+def multi_head(b: NodeFactory, call: Call) -> list[ir.Value]:
+    """Makes the canonical nodes for a call with MultiHeadAttention's inputs and attributes."""
+    heads = call.attr("num_heads", 1)
     if call.outputs > 3 or not all(map(call.optional, range(3))):
         raise Refusal("its operands are packed, or its scores are an output")
     operands, start = [], 0

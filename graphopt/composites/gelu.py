@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import onnx_ir as ir
 
-from graphopt.composites.common.composite import CANONICAL, Call, Composite, Spelling, number_like
+from graphopt.composites.common.composite import (
+    CANONICAL,
+    Call,
+    Composite,
+    Spelling,
+    number_like,
+    require_only,
+)
 from graphopt.ir.analysis.ops.network import like_input
 from graphopt.ir.building.factory import NodeFactory
+from graphopt.ir.nodes import COMPOSITE_DOMAIN
 
 
 def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
@@ -23,4 +32,20 @@ def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
     return [b.Mul(b.Mul(x, b.Add(gate, number(1))), number(0.5))]
 
 
-GELU = Composite("Gelu", [Spelling(since=20), CANONICAL], like_input, _written_out)
+def _read(b: NodeFactory, node: ir.Node) -> Sequence[ir.Value]:
+    """ONNX Runtime's operators may add a bias first."""
+    require_only(node, [], range(2))
+    call, form = Call.of(node), "tanh" if node.op_type == "FastGelu" else None
+    x = b.Add(call.operand(0), call.operand(1)) if call.optional(1) else call.operand(0)
+    return GELU.make(b, Call([x], {"approximate": form}), COMPOSITE_DOMAIN)
+
+
+_FOREIGN = [f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu")]
+GELU = Composite(
+    "Gelu",
+    [Spelling(since=20), CANONICAL],
+    like_input,
+    _written_out,
+    foreign=dict.fromkeys(_FOREIGN, like_input),
+    readers=dict.fromkeys(_FOREIGN, _read),
+)

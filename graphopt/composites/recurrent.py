@@ -1,9 +1,7 @@
-"""ONNX's recurrent layers. They have no spelling for kernels, which run the Loop of their cell."""
+"""ONNX's recurrent layers. Every target has them as they are."""
 
 from __future__ import annotations
 
 from graphopt.composites.common.composite import Composite, Spelling
-from graphopt.composites.common.targets import ONNX, ONNX_RUNTIME
 
-_STANDARD = Spelling(targets=[ONNX, ONNX_RUNTIME])
-LSTM, GRU, RNN = (Composite(name, [_STANDARD]) for name in ("LSTM", "GRU", "RNN"))
+LSTM, GRU, RNN = (Composite(name, [Spelling()]) for name in ("LSTM", "GRU", "RNN"))

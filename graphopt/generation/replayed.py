@@ -22,7 +22,7 @@ from graphopt.generation.advance import advance_kernel
 from graphopt.generation.steps import Batch, scores_name
 from graphopt.ir.symbolic.dims import Shape
 from graphopt.ir.symbolic.polynomial import Atom, product
-from graphopt.plan.steps import Buffer, KernelStep
+from graphopt.plan.steps import Buffer
 from graphopt.runtime.bounds import report_faults
 from graphopt.runtime.executor import Executor, as_argument, do_all
 from graphopt.runtime.launchers.base import Work
@@ -106,7 +106,7 @@ def _model_for(whole: Executor, batch: Batch, feed: Mapping[str, Any]) -> _Model
     plan, state = executor.plan, batch.state
     presents = {past: names[present] for past, present in state.signature.states.items()}
     scores = names.get(scores_name(names, state))
-    is_kernels = all(isinstance(step, KernelStep) for step in plan.steps)
+    is_kernels = plan.has_only_kernels
     if not (scores and is_kernels and presents.keys() <= {x.name for x in plan.inputs.values()}):
         raise NotSteady
     has_source = all(kernel.source for kernel in plan.kernels.values())  # A bundle keeps only code.

@@ -27,13 +27,17 @@ _NARROW = {
 
 
 def open_session(
-    model: Path | bytes, *, level: str = "disable", provider: str = "CPUExecutionProvider"
+    model: Path | bytes,
+    *,
+    level: str = "disable",
+    provider: str = "CPUExecutionProvider",
+    threads: int | None = None,
 ) -> Session:
     """At the lowest level, ONNX Runtime runs the nodes as they are, which makes it a reference."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, threads or 0
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{LEVELS[level]}")
     if level == "disable":
         # A reference runs once or twice, so preparing for many runs only costs time and memory.
@@ -43,7 +47,14 @@ def open_session(
     source = model if isinstance(model, bytes) else str(model)
     if not isinstance(model, bytes):
         options.add_session_config_entry("session.load_model_format", "ONNX")
-    return ort.InferenceSession(source, options, providers=[provider], enable_fallback=0)
+    return own_session_class()(source, options, providers=[provider], enable_fallback=0)
+
+
+def own_session_class() -> Any:
+    """`python -m graphopt.compat` replaces the package's name for this class, but not this one."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    return InferenceSession
 
 
 @cache
@@ -61,14 +72,18 @@ def run_session(session: Session, feed: dict[str, Any], options: Any = None) -> 
     """ONNX Runtime converts only NumPy's own types, so the narrow floats pass as their memory."""
     ports, feed = session.get_outputs(), {name: _passable(x) for name, x in feed.items()}
     if any(port.type in _NARROW for port in ports):
-        from onnxruntime import OrtValue
-
-        for name, x in feed.items():
-            feed[name] = x if isinstance(x, OrtValue) else OrtValue.ortvalue_from_numpy(x)
+        feed = {name: as_ort_value(x) for name, x in feed.items()}
         results = map(_array, session.run_with_ort_values(None, feed, options))
     else:
         results = session.run(None, feed, options)
     return {port.name: result for port, result in zip(ports, results)}
+
+
+def as_ort_value(value: Any) -> Any:
+    from onnxruntime import OrtValue
+
+    value = _passable(value)
+    return value if isinstance(value, OrtValue) else OrtValue.ortvalue_from_numpy(value)
 
 
 def _passable(value: Any) -> Any:
@@ -87,3 +102,11 @@ def _array(value: Any) -> Any:
     array = np.empty(value.shape(), dtype.numpy())
     ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
+
+
+def loaded_only(model: str | bytes, options: Any) -> Any:
+    """Returns a session that describes the model, but has chosen no kernel and cannot run it."""
+    from onnxruntime.capi import _pybind_state as native
+
+    options = options or native.get_default_session_options()
+    return native.InferenceSession(options, model, isinstance(model, str), False)

@@ -6,10 +6,11 @@ import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from graphopt.errors import GraphoptError, about
 from graphopt.files import PathLike, is_same_file
@@ -18,10 +19,14 @@ from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
 from graphopt.parsers.marks import without_private_marks
 from graphopt.parsers.onnx import read_file, read_proto
-from graphopt.parsers.onnx.strings import with_valid_strings
+from graphopt.parsers.onnx.strings import parse_model, with_valid_strings
 from graphopt.parsers.tensorflow.ends import Ends
 from graphopt.parsers.tensorflow.formats import find_model
 from graphopt.parsers.text import is_binary
+from graphopt.parsers.torch_export import is_exported_program, translate_program
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 
 class Exported(Protocol):
@@ -30,7 +35,7 @@ class Exported(Protocol):
     model: ir.Model
 
 
-ModelLike = ir.Model | onnx.ModelProto | PathLike | Exported
+ModelLike: TypeAlias = "ir.Model | onnx.ModelProto | PathLike | Exported | bytes | ExportedProgram"
 
 
 def is_exported(model: object) -> TypeGuard[Exported]:
@@ -40,9 +45,14 @@ def is_exported(model: object) -> TypeGuard[Exported]:
 class Source:
     def __init__(self, model: ModelLike, signature: str | None = None) -> None:
         model = model.model if is_exported(model) else model
+        if isinstance(model, bytes | bytearray | memoryview):
+            model = _parsed(bytes(model))
+        elif is_exported_program(model):
+            model = translate_program(model)
         if not isinstance(model, ir.Model | onnx.ModelProto | str | os.PathLike):
             raise GraphoptError(
-                f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(model).__name__}"
+                "a model is a path, a ModelProto or an onnx_ir.Model, or else bytes or an "
+                f"ExportedProgram, not {type(model).__name__}"
             )
         self.model, self.signature = model, signature
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
@@ -96,3 +106,10 @@ class Source:
                 parts += [file.path for file in extras_of(read_file(self.path)).weight_files]
         if any(is_same_file(part, output) for part in parts):
             raise GraphoptError("the output would overwrite this input")
+
+
+def _parsed(content: bytes) -> onnx.ModelProto:
+    try:
+        return parse_model(content)
+    except DecodeError:
+        raise GraphoptError("the bytes are not an ONNX model, or are cut short") from None

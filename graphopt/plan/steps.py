@@ -196,7 +196,26 @@ class Control:
         )
 
 
-Step = KernelStep | Fallback | Control
+@dataclass(frozen=True)
+class Readback:
+    """In this step the host reads a few sizes that kernels have computed from data."""
+
+    source: int
+    symbols: tuple[Dim, ...]
+    """Each takes the value of one element of the source."""
+    label: str
+    """This names the node that needs them."""
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return ()
+
+
+Step = KernelStep | Fallback | Control | Readback
 
 
 @dataclass(frozen=True)
@@ -230,6 +249,11 @@ class Plan:
                 yield step
             for body in step.bodies if isinstance(step, Control) else ():
                 yield from body.plan.kernel_steps
+
+    @cached_property
+    def has_only_kernels(self) -> bool:
+        """If so, the host never waits for the device, and the launches can be replayed."""
+        return all(isinstance(step, KernelStep) for step in self.steps)
 
     @property
     def fallbacks(self) -> list[Fallback]:

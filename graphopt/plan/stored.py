@@ -22,6 +22,7 @@ from graphopt.plan.steps import (
     KernelStep,
     Launch,
     Plan,
+    Readback,
     Schedule,
     Step,
     Storage,
@@ -35,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     function.__name__: function
     for function in (
         *(dims.broadcast, dims.floordiv, dims.maximum, dims.minimum, dims.modulo, dims.select),
+        dims.float_scaled,
     )
 }
 
@@ -45,12 +47,16 @@ class PlanWriter:
     ) -> None:
         """The two functions store what is not JSON, and say where."""
         self._weight, self._fragment = weight, fragment
+        self.version = 1
+        """This is the oldest version of the format that has all that was written so far."""
 
     def plan(self, plan: Plan) -> Data:
         return {
             "buffers": {str(number): self._buffer(x) for number, x in plan.buffers.items()},
-            "arena_size": _size(plan.arena_size),
-            "guards": [{"zero": _size(zero), "message": message} for zero, message in plan.guards],
+            "arena_size": self._size(plan.arena_size),
+            "guards": [
+                {"zero": self._size(zero), "message": message} for zero, message in plan.guards
+            ],
             "steps": list(map(self._step, plan.steps)),
             "outputs": plan.outputs,
         }
@@ -60,9 +66,9 @@ class PlanWriter:
             "storage": buffer.storage,
             "name": buffer.name,
             "dtype": buffer.dtype and buffer.dtype.name,
-            "shape": buffer.shape and list(map(_size, buffer.shape)),
+            "shape": buffer.shape and list(map(self._size, buffer.shape)),
             "data": None if buffer.data is None else self._weight(buffer.data),
-            "offset": _size(buffer.offset),
+            "offset": self._size(buffer.offset),
             "layout": buffer.layout,
             "shares": buffer.shares,
             "appends": buffer.appends,
@@ -72,6 +78,10 @@ class PlanWriter:
         if isinstance(step, Fallback):
             ports = {"inputs": step.inputs, "outputs": step.outputs}
             return {"fallback": self._fragment(step.model), **ports, "reasons": step.reasons}
+        if isinstance(step, Readback):
+            self.version = 2
+            symbols = list(map(self._size, step.symbols))
+            return {"readback": step.source, "symbols": symbols, "label": step.label}
         if isinstance(step, Control):
             bodies = [
                 {"parameters": body.parameters, "results": body.results, **self.plan(body.plan)}
@@ -80,39 +90,37 @@ class PlanWriter:
             reads = {"operands": step.operands, "captured": step.captured}
             return {"control": step.op, **reads, "outputs": step.writes, "bodies": bodies}
         return {
-            "measure": _size(step.measure),
-            "small": list(map(_size, step.small)),
+            "measure": self._size(step.measure),
+            "small": list(map(self._size, step.small)),
             "schedules": [
-                {"limit": x.limit, "launches": list(map(_launch, x.launches))}
+                {"limit": x.limit, "launches": list(map(self._launch, x.launches))}
                 for x in step.schedules
             ],
-            "general": _launch(step.general),
+            "general": self._launch(step.general),
             "checks": step.checks,
         }
 
+    def _launch(self, launch: Launch) -> Data:
+        return {
+            "kernel": launch.kernel.name,
+            "programs": self._size(launch.programs),
+            "reads": launch.reads,
+            "writes": launch.writes,
+            "sizes": list(map(self._size, launch.sizes)),
+            "tiles": launch.tiles.shape,
+        }
 
-def _launch(launch: Launch) -> Data:
-    return {
-        "kernel": launch.kernel.name,
-        "programs": _size(launch.programs),
-        "reads": launch.reads,
-        "writes": launch.writes,
-        "sizes": list(map(_size, launch.sizes)),
-        "tiles": launch.tiles.shape,
-    }
+    def _size(self, dim: Dim) -> Any:
+        if isinstance(dim, int):
+            return dim
+        return [[factor, *map(self._atom, monomial)] for monomial, factor in dim.terms]
 
-
-def _size(dim: Dim) -> Any:
-    if isinstance(dim, int):
-        return dim
-    return [[factor, *map(_atom, monomial)] for monomial, factor in dim.terms]
-
-
-def _atom(atom: Atom) -> Any:
-    if isinstance(atom, Operation):
-        return {atom.function.__name__: list(map(_size, atom.args))}
-    assert isinstance(atom, Symbol)
-    return atom.label
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Operation):
+            self.version = 2 if atom.function is dims.float_scaled else self.version
+            return {atom.function.__name__: list(map(self._size, atom.args))}
+        assert isinstance(atom, Symbol)
+        return atom.label
 
 
 class PlanReader:
@@ -161,6 +169,9 @@ class PlanReader:
             reasons = tuple((str(op), str(reason)) for op, reason in data["reasons"])
             ports = dict(data["inputs"]), dict(data["outputs"])
             return Fallback(self._fragment(data["fallback"]), *ports, reasons)
+        if "readback" in data:
+            label = printable(str(data["label"]))
+            return Readback(data["readback"], self._sizes(data["symbols"]), label)
         if "control" in data:
             bodies = tuple(
                 Body(self.plan(x), tuple(x["parameters"]), tuple(x["results"]))

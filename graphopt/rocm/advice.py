@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import NamedTuple
 
 from graphopt.rocm.installation import CLASSIC, Installation
@@ -47,6 +48,18 @@ def advise(found: Installation) -> Advice:
         removed, pin = [*["torch"] * bool(torch), *owners], ""
     removal = [f"pip uninstall --yes {' '.join(removed)}"] * bool(removed)
     return Advice(verdict, [*removal, _torch_command(found, pin), _extra("rocm")])
+
+
+def runtime_clash(found: Installation) -> Advice | None:
+    """Removing one build takes the other's files too, so the one that stays is installed again."""
+    if len(found.runtimes) < 2:
+        return None
+    names = [requirement.partition("==")[0] for requirement in found.runtimes]
+    commands = [
+        f"pip uninstall --yes {' '.join(names)}",
+        f"pip install {shlex.quote(found.runtimes[0])}",
+    ]
+    return Advice(f"{' and '.join(names)} overwrite each other.", commands)
 
 
 def _extra(name: str) -> str:

@@ -19,6 +19,10 @@ from graphopt.rocm.topology import Device, amd_devices
 CLASSIC, WHEELS, DEB, RPM = "classic", "TheRock wheels", "TheRock deb", "TheRock rpm"
 _RUNTIME_PACKAGE = "amdrocm-runtime"
 _TRITON_PACKAGES = ("triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton")
+_ONNX_RUNTIMES = [
+    *(f"onnxruntime-{x}" for x in ("migraphx", "rocm", "gpu", "directml", "openvino", "training")),
+    "onnxruntime",
+]
 _NUMBER = r"\d+\.\d+(?:\.\d+)?"
 _RPM_SECONDS = 20
 
@@ -56,6 +60,8 @@ class Installation(NamedTuple):
     gpus: list[Device]
     torch: Torch | None
     triton: Triton | None
+    runtimes: tuple[str, ...] = ()
+    """These are the builds of ONNX Runtime, with their versions. They all own the same files."""
 
     @property
     def rocm_version(self) -> str | None:
@@ -71,8 +77,9 @@ def inspect_machine(machine: Machine) -> Installation:
         if (name := found.metadata.get("Name"))  # type: ignore[attr-defined]
     }
     rocms = [*_wheels(machine, packages), *_system_installations(machine)]
+    runtimes = tuple(f"{name}=={packages[name]}" for name in _ONNX_RUNTIMES if name in packages)
     return Installation(
-        rocms, amd_devices(machine.root), _torch(machine), _triton(machine, packages)
+        rocms, amd_devices(machine.root), _torch(machine), _triton(machine, packages), runtimes
     )
 
 

@@ -116,6 +116,9 @@ class Table:
         for row in best_rows(row for row in rows if row.tiles):
             self._rows[row.subject].append(row)
 
+    def __iter__(self) -> Iterator[Row]:
+        return (row for rows in self._rows.values() for row in rows)
+
     def rows(self, gpu: Gpu, subject: Subject) -> dict[int, Row]:
         """Returns the rows by their M. A row that names the architecture hides a legacy one."""
         return {row.m: row for row in self._rows.get(subject, ()) if row.suits(gpu)}

@@ -28,6 +28,7 @@ from graphopt.plan.steps import (
     KernelStep,
     Launch,
     Plan,
+    Readback,
     Step,
 )
 from graphopt.runtime.bounds import Bounds, report_faults
@@ -72,7 +73,10 @@ class _Recording:
 
 
 class Executor:
-    def __init__(self, plan: Plan, launcher: Launcher, bounds: Bounds = "fatal") -> None:
+    def __init__(
+        self, plan: Plan, launcher: Launcher, bounds: Bounds = "fatal", threads: int | None = None
+    ) -> None:
+        """`threads` is how many ONNX Runtime may use for each fallback."""
         if bounds == "ignore":
             steps = (x for x in plan.steps if not (isinstance(x, KernelStep) and x.checks))
             plan = replace(plan, steps=tuple(steps))
@@ -81,7 +85,7 @@ class Executor:
         """These are the weights and the tallies, on the device."""
         self._has_warned = False
         self._adopt(plan)
-        self._fallbacks = {id(step): FallbackRunner(step) for step in plan.fallbacks}
+        self._fallbacks = {id(step): FallbackRunner(step, threads) for step in plan.fallbacks}
         controls = (step for step in plan.steps if isinstance(step, Control))
         self._bodies = {
             id(x): Executor(x.plan, launcher, bounds) for s in controls for x in s.bodies
@@ -183,8 +187,11 @@ class Executor:
 
         The host can read nothing now.
         """
-        if self._fallbacks or self._bodies:
-            raise UnsupportedError("a model with a fallback, an If or a Loop cannot be captured")
+        if not self.plan.has_only_kernels:
+            raise UnsupportedError(
+                "a model with a fallback, an If, a Loop or a size that depends on data cannot be "
+                "captured"
+            )
         for name, value in feed.items():
             if not is_torch(value) or value.device != self.launcher.device:
                 raise GraphoptError(
@@ -220,7 +227,7 @@ class Executor:
         donate: bool = False,
     ) -> dict[str, Any]:
         values = self._given(feed)
-        if watch or self._fallbacks or self._bodies:
+        if watch or not self.plan.has_only_kernels:
             self._place_presents(values, sizes := self._begin(values, outer), donate)
             self._run_steps(values, sizes, watch)
             return self._outputs(values, donate)
@@ -282,6 +289,8 @@ class Executor:
             progress.report("running", time, len(plan.steps))
             if isinstance(step, KernelStep):
                 self._run_kernels(step, values, sizes, watch)
+            elif isinstance(step, Readback):
+                sizes.take(step, values[step.source].tolist())
             else:
                 if isinstance(step, Fallback):
                     feed = {name: to_numpy(values[n]) for name, n in step.inputs.items()}

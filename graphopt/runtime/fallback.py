@@ -19,10 +19,10 @@ from graphopt.runtime.tensors import to_numpy
 
 
 class WholeModelRunner:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, threads: int | None = None) -> None:
         # ONNX Runtime may map the weights file, so the folder lives as long as the session.
         self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
-        self.session = _open(write_scratch(model, Path(self._folder.name)), "the model")
+        self.session = _open(write_scratch(model, Path(self._folder.name)), "the model", threads)
 
     def run(
         self, feed: Mapping[str, Any], *, donate: bool = False, only: Collection[str] = ()
@@ -31,8 +31,8 @@ class WholeModelRunner:
 
 
 class FallbackRunner:
-    def __init__(self, step: Fallback) -> None:
-        self.step = step
+    def __init__(self, step: Fallback, threads: int | None = None) -> None:
+        self.step, self._threads = step, threads
         self._session: Session | None = None
         if all(port.HasField("type") for port in step.model.graph.input):
             self._session = self._open({})
@@ -48,7 +48,7 @@ class FallbackRunner:
                 port.type.CopyFrom(_type_of(feed[port.name]))
         subject = listing(sorted({op for op, _ in self.step.reasons}))
         try:
-            return _open(self.step.model.SerializeToString(), subject)
+            return _open(self.step.model.SerializeToString(), subject, self._threads)
         except EncodeError:
             raise UnsupportedError(f"the weights of {subject} pass 2 GB in one fallback") from None
 
@@ -63,9 +63,9 @@ def _type_of(value: Any) -> onnx.TypeProto:
     )
 
 
-def _open(model: Path | bytes, subject: str) -> Session:
+def _open(model: Path | bytes, subject: str, threads: int | None) -> Session:
     try:
-        return open_session(model, level="all")
+        return open_session(model, level="all", threads=threads)
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise UnsupportedError(f"ONNX Runtime cannot run {subject}: {cause(error)}") from None
 

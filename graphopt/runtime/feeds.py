@@ -22,21 +22,24 @@ _NOT_NUMPYS = 2
 """This is `isbuiltin` of a type that another library has added to NumPy."""
 
 
+class SizeConflict(GraphoptError):
+    """Two sizes of a feed differ, though the model gives them one name."""
+
+
 class Port(NamedTuple):
     dtype: ir.DataType | None
     shape: tuple[int | str | None, ...] | None
     required: bool
 
 
-def signature_of(model: ir.Model, states: Mapping[str, str] | None = None) -> Signature:
-    def port(value: ir.Value) -> Port:
-        sizes = declared_shape(value)
-        shape = (
-            None if sizes is None else tuple(None if x is None else declarable(x) for x in sizes)
-        )
-        return Port(declared_dtype(value), shape, not value.is_initializer())
+def port_of(value: ir.Value) -> Port:
+    sizes = declared_shape(value)
+    shape = None if sizes is None else tuple(None if x is None else declarable(x) for x in sizes)
+    return Port(declared_dtype(value), shape, not value.is_initializer())
 
-    ports = {value.name or "": port(value) for value in model.graph.inputs}
+
+def signature_of(model: ir.Model, states: Mapping[str, str] | None = None) -> Signature:
+    ports = {value.name or "": port_of(value) for value in model.graph.inputs}
     return Signature(ports, find_states(model, states), find_caches(model))
 
 
@@ -92,7 +95,7 @@ class Signature:
             if size is not None and named.setdefault(size, (got, name))[0] != got:
                 first, where = named[size]
                 conflict = f"{got} in {subject}, but {first} in input {quote(where)}"
-                raise GraphoptError(f"size {printable(str(size))} is {conflict}")
+                raise SizeConflict(f"size {printable(str(size))} is {conflict}")
         return value if is_torch(value) else np.asarray(value)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from graphopt.errors import GraphoptError, quote
 from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, plainly
 from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, evaluate, symbols_of
-from graphopt.plan.steps import Buffer, Guard
+from graphopt.plan.steps import Buffer, Guard, Readback
 
 
 class Sizes:
@@ -45,6 +45,16 @@ class Sizes:
             shape, actual = buffer.shape or (), list(value.shape)
             if self.knows(*shape) and (expected := list(map(self, shape))) != actual:
                 raise GraphoptError(f"{quote(buffer.name)} has shape {actual}, not {expected}")
+        self._check_guards()
+
+    def take(self, step: Readback, numbers: Sequence[int]) -> None:
+        """Takes in the sizes that a step has read from the device."""
+        if (least := min(numbers)) < 0:
+            raise GraphoptError(f"{step.label}: size {least} must not be negative")
+        self.symbols |= zip(filter(None, map(atom_of, step.symbols)), numbers)
+        self._check_guards()
+
+    def _check_guards(self) -> None:
         for zero, message in self._pending:
             if self.knows(zero) and self(zero):
                 found = ", ".join(f"{x} = {self.symbols[x]}" for x in sorted(symbols_of(zero)))

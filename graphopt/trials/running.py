@@ -121,7 +121,7 @@ def _built(trial: Trial, launcher: Launcher, folder: Path) -> tuple[Program, tup
         program = open_program(Bundle(folder / "trial.gopt"), _SETTINGS)
     else:
         signature, plan = signature_of(model), plan_for(model, launcher, _SETTINGS)
-        program = kernel_program(signature, plan, launcher, _SETTINGS)
+        program = kernel_program(signature, [], plan, launcher, _SETTINGS)
     picked = (step.pick(typical, aligned=trial.way != "unaligned") for step in plan.kernel_steps)
     return program, tuple(dict.fromkeys(x.kernel.name for launches in picked for x in launches))
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from graphopt.cli.common import Reply
 from graphopt.cli.display import table
 from graphopt.errors import printable
-from graphopt.rocm.advice import advise
+from graphopt.rocm.advice import advise, runtime_clash
 from graphopt.rocm.installation import Machine, inspect_machine, missing_build_tool
 from graphopt.runtime.launchers.choice import has_gpu
 from graphopt.version import __version__
@@ -23,7 +23,11 @@ def main(arguments: Namespace) -> Reply:
 
 def _installed() -> Reply:
     found, lacking = inspect_machine(Machine()), missing_build_tool(Machine())
-    advice, (rocms, gpus, torch, triton) = advise(found), found
+    advice, clash, (rocms, gpus, torch, triton, runtimes) = (
+        advise(found),
+        runtime_clash(found),
+        found,
+    )
     places = (
         " ".join(filter(None, (x.packaging, x.version, x.path and f"in {x.path}"))) for x in rocms
     )
@@ -35,12 +39,14 @@ def _installed() -> Reply:
         "AMD GPUs": ", ".join(f"{gpu.arch} with {gpu.compute_units} CUs" for gpu in gpus),
         "torch": torch and f"{torch.version}, built for {torch.build}",
         "Triton": triton and " ".join([triton.version, *(f"({x})" for x in triton.packages)]),
+        "Runtime": ", ".join(x.replace("==", " ") for x in runtimes),
         "C compiler": f"Triton's launcher lacks {lacking}, so graphopt's own is used"
         if lacking
         else "found, with Python.h",
     }
     lines = [f"{name:12}{printable(str(fact or 'none'))}" for name, fact in facts.items()]
-    lines += ["", advice.verdict, *(f"    {printable(command)}" for command in advice.commands)]
+    for verdict, commands in filter(None, (advice, clash)):
+        lines += ["", verdict, *(f"    {printable(command)}" for command in commands)]
     data = {
         "graphopt": __version__,
         "rocm": found.rocm_version,
@@ -49,6 +55,8 @@ def _installed() -> Reply:
         "torch": torch and torch._asdict(),
         "triton": triton and triton._asdict(),
         "missing_build_tool": lacking,
+        "onnxruntime": runtimes,
+        "onnxruntime_clash": clash and clash._asdict(),
     }
     return Reply("\n".join(lines), data | advice._asdict())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import lru_cache, reduce
@@ -192,6 +193,19 @@ def select(test: Dim, a: Dim, b: Dim) -> Dim:
     if at_most(test, -1):
         return b
     return Expr.of(Operation(select, (test, a, b), min(low(a), low(b)), max(high(a), high(b))))
+
+
+@_remember
+def float_scaled(size: Dim, up: Dim, down: Dim) -> Dim:
+    """Returns floor(size * up / down) as float32 computes it. The ratio must be a float32."""
+    assert isinstance(up, int) and isinstance(down, int)
+    if isinstance(size, int):
+        return math.floor(_float32(_float32(size) * (up / down)))
+    return Expr.of(Operation(float_scaled, (size, up, down), 0, math.inf))
+
+
+def _float32(number: float) -> float:
+    return struct.unpack("f", struct.pack("f", number))[0]
 
 
 @_remember

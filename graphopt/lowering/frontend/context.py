@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from graphopt.ir.analysis.facts import Facts
-from graphopt.ir.dtypes import FLOAT, HALVES, INT64
+from graphopt.ir.dtypes import BOOL, FLOAT, HALVES, INT64
 from graphopt.ir.io import weights
 from graphopt.ir.nodes import attr, describe, use_count
 from graphopt.ir.symbolic.dims import Shape, minimum, plainly
@@ -35,9 +35,10 @@ from graphopt.lowering.loop_ir.indexing import (
     unflatten,
     variables,
 )
+from graphopt.lowering.loop_ir.scalars import and_, le, lt
 from graphopt.lowering.loop_ir.tensors import Codes, Group, Part, Scatter, Store, Tensor
 from graphopt.lowering.templates.bounds_check import Check
-from graphopt.plan.steps import Buffer, Guard
+from graphopt.plan.steps import Buffer, Guard, Readback
 
 T = TypeVar("T")
 Element = Callable[[Index], Scalar]
@@ -79,6 +80,8 @@ class Context:
         self.weights: dict[int, Buffer] = {}
         self.guards: list[Guard] = []
         self.checks: list[Part] = []
+        self.readbacks: list[Readback] = []
+        """The tensors that are made after one of these must wait for it."""
 
     @property
     def shape(self) -> Shape:
@@ -93,6 +96,21 @@ class Context:
         if not symbols_of(*shape) <= self._bound:
             raise NoLowering("the result's shape depends on data")
         return shape
+
+    def read_back(self, sizes: Sequence[Scalar], symbols: Shape | None = None) -> Shape:
+        """Returns symbols for sizes that depend on data. The host waits here, and reads them.
+
+        By default the symbols are new ones.
+        """
+        owner, first = self.node.outputs[0], sum(len(x.symbols) for x in self.readbacks) + 1
+        symbols = symbols or tuple(
+            self.facts.unnamed_size(owner, -number) for number, _ in enumerate(sizes, first)
+        )
+        wide = [apply("cast", INT64, size) for size in sizes]
+        source = self.pointwise(lambda index: chosen(index[0], wide), (len(sizes),))
+        self.readbacks.append(Readback(source.id, symbols, describe(self.node)))
+        self._bound = self._bound | symbols_of(*symbols)
+        return symbols
 
     def needs_output(self, number: int) -> bool:
         return any(map(use_count, self.node.outputs[number : number + 1]))
@@ -242,6 +260,14 @@ def window(kind: str, shape: Shape, term: Element) -> Scalar:
     return body if tap.extent == 1 else Window(body.dtype, kind, tap, body)
 
 
+def chosen(place: Dim, options: Sequence[Scalar]) -> Scalar:
+    """Returns the option at `place`."""
+    result = options[0]
+    for number, option in enumerate(options[1:], 1):
+        result = apply("select", option.dtype, position(place - number, BOOL), option, result)
+    return result
+
+
 def search(count: Dim, is_reached: Callable[[Dim], Scalar]) -> Scalar:
     """Returns the first index below `count` from which on `is_reached` is true, or else `count`."""
     tap = Var("probe", count)
@@ -253,6 +279,11 @@ def padded(x: Tensor, index: Sequence[Dim], fill: Scalar | float, *also: Dim) ->
     inside = [*index, *(size - 1 - at for at, size in zip(index, x.shape)), *also]
     outside = fill if isinstance(fill, Scalar) else Const(x.dtype, fill)
     return apply("select", x.dtype, all_hold(inside), x.load(index, inside), outside)
+
+
+def within(number: Scalar, end: Dim) -> Scalar:
+    """Says whether an integer lies from 0 up to just before `end`."""
+    return and_(le(0, number), lt(number, position(end, number.dtype)))
 
 
 def known(value: T | None, what: str) -> T:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphopt.ir.analysis.engine import Analysis
 from graphopt.ir.symbolic.polynomial import Atom
 from graphopt.lowering.loop_ir.tensors import Tensor
-from graphopt.plan.steps import Buffer, Control, Guard
+from graphopt.plan.steps import Buffer, Control, Guard, Readback
 
 
 @dataclass
@@ -47,6 +47,8 @@ class LoweredGraph:
     round_of: dict[int, int] = field(default_factory=dict)
     partitions: dict[int, Partition] = field(default_factory=dict)
     host_nodes: list[HostNode] = field(default_factory=list)
+    readbacks: list[tuple[int, Readback]] = field(default_factory=list)
+    """Each comes with the round that it ends."""
     guards: list[Guard] = field(default_factory=list)
     known_at_entry: frozenset[Atom] = frozenset()
 
@@ -66,4 +68,5 @@ class LoweredGraph:
             n for part in self.partitions.values() if part.outputs for n in part.inputs.values()
         )
         driven = (n for node in self.host_nodes for n in node.step.reads)
-        return {*self.outputs.values(), *fallen, *driven, *self.verdicts}
+        sizes = (step.source for _, step in self.readbacks)
+        return {*self.outputs.values(), *fallen, *driven, *sizes, *self.verdicts}

@@ -19,12 +19,12 @@ from graphopt.ir.dtypes import BOOL, FLOAT8S, INT64, KERNEL_TYPES
 from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
 from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, minimum
 from graphopt.ir.symbolic.polynomial import Atom, Expr, atom_of, symbols_of
-from graphopt.lowering.frontend.context import Context, NoLowering, known
+from graphopt.lowering.frontend.context import Context, NoLowering, chosen, known
 from graphopt.lowering.frontend.graph import HostNode, LoweredGraph, Partition
 from graphopt.lowering.frontend.ops import LOWERINGS
-from graphopt.lowering.loop_ir import scalars as s
+from graphopt.lowering.frontend.parameters import parameters_read_back
 from graphopt.lowering.loop_ir.expressions import Const, Scalar, position
-from graphopt.lowering.loop_ir.indexing import Index, flatten, variables
+from graphopt.lowering.loop_ir.indexing import flatten, variables
 from graphopt.lowering.loop_ir.tensors import Part, Tensor
 from graphopt.lowering.templates import bounds_check
 from graphopt.passes.transforms.foreign import REFUSAL
@@ -101,14 +101,20 @@ class _Translator:
             self._require_kernel_tensor(value, op)
         for value in filter(use_count, node.outputs):
             self._require_kernel_type(value, op)
-        operands = [] if is_sizes else [value and self._tensor(value) for value in node.inputs]
+        operands = [] if is_sizes else [self._tensor(x) if x else None for x in node.inputs]
         cx = Context(self._facts, node, self._out.tensors, self._bound, self._memo.new_child())
-        results = _sizes(cx) if is_sizes else LOWERINGS[op](cx, *operands)
-        for tensor in cx.tensors:
-            for size in cx.computable(tensor.shape):
-                cx.require(minimum(size, 0), f"size {size} must not be negative")
+        with parameters_read_back(cx, self._facts, operands):
+            results = _sizes(cx) if is_sizes else LOWERINGS[op](cx, *operands)
+            for tensor in cx.tensors:
+                for size in cx.computable(tensor.shape):
+                    cx.require(minimum(size, 0), f"size {size} must not be negative")
+        readbacks = {step.source: step for step in cx.readbacks}
         for tensor in cx.tensors:
             self._out.tensors[tensor.id], self._out.round_of[tensor.id] = tensor, round_
+            if step := readbacks.get(tensor.id):
+                self._out.readbacks.append((round_, step))
+                self._bound |= symbols_of(*step.symbols)
+                round_ += 1
         self._out.guards += cx.guards
         self._out.given |= cx.weights
         self._memo.update(cx.memo.maps[0])
@@ -260,13 +266,8 @@ def _type_counters(facts: Analysis, body: ir.Graph) -> None:
 def _sizes(cx: Context) -> Tensor:
     """A small integer tensor that follows from sizes alone is chosen among them, never loaded."""
     elements = cx.computable(known(cx.facts.dims(cx.node.outputs[0]), "an element"))
-
-    def element(index: Index) -> Scalar:
-        place = flatten(index, cx.shape)
-        result: Scalar = Const(cx.dtype, 0)
-        for number, size in enumerate(elements):
-            value = position(size - 1, BOOL) if cx.dtype == BOOL else position(size, cx.dtype)
-            result = s.select(position(place - number, BOOL), value, result)
-        return result
-
-    return cx.pointwise(element)
+    values = [
+        position(x - 1, BOOL) if cx.dtype == BOOL else position(x, cx.dtype) for x in elements
+    ]
+    values = values or [Const(cx.dtype, 0)]
+    return cx.pointwise(lambda index: chosen(flatten(index, cx.shape), values))

@@ -93,7 +93,7 @@ class Planner:
             if fits is not None and not all(fits(x.kernel, gpu) for x in step.launches):
                 step = maker.step(nest, streams, fits)
             timeline.append((own.round_of[nest.stores[0].tensor], step))
-        timeline += self.fallbacks.items()
+        timeline += [*graph.readbacks, *self.fallbacks.items()]
         for node in graph.host_nodes:
             bodies = (
                 Body(x._plan(kernels, fits, order), x.graph.parameters, x.graph.results)

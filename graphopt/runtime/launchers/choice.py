@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.rocm.toolchain import require_triton
 from graphopt.runtime.launchers.base import Launcher
 
@@ -37,18 +38,40 @@ def has_gpu() -> bool:
     return substitute() is not None or _torch_sees_a_gpu()
 
 
-def choose_launcher() -> Launcher:
-    """Returns the GPU's launcher, or the interpreter if there is no GPU."""
+def gpu_count() -> int:
+    if substitute() is not None or not _torch_sees_a_gpu():
+        return int(substitute() is not None)
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def require_device(device: str) -> None:
+    """Devices go by torch's names, in which an AMD GPU is "cuda" too."""
+    if not (found := re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", device)):
+        raise GraphoptError(f"unknown device {quote(device)}; choose cpu, cuda or cuda:N")
+    if device != "cpu" and int(found[1] or 0) >= (count := gpu_count()):
+        gpus = "one GPU" if count == 1 else f"{count or 'no'} GPUs"
+        raise UnsupportedError(f"there is no device {quote(device)}; torch sees {gpus}")
+
+
+def choose_launcher(device: str | None = None) -> Launcher:
+    """Returns the device's launcher. By default that is the current GPU, or else the CPU."""
     require_triton()
-    if make := substitute():
+    if device != "cpu" and (make := substitute()):
         return make()
-    if _torch_sees_a_gpu():
+    if device != "cpu" and _torch_sees_a_gpu():
+        import torch
+
         from graphopt.runtime.launchers.gpu import GpuLauncher
 
-        return GpuLauncher()
+        index = (device or "").partition(":")[2]
+        with torch.cuda.device(int(index) if index else torch.cuda.current_device()):
+            return GpuLauncher()
     from graphopt.runtime.launchers.interpreter import Interpreter
 
-    _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
+    if device is None:
+        _log.warning("there is no GPU, so kernels run in Triton's interpreter, which is slow")
     return Interpreter()
 
 

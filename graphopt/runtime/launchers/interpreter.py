@@ -24,10 +24,11 @@ class Interpreter(Launcher):
     def launch(
         self, kernel: Kernel, programs: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
     ) -> None:
-        """Loads may touch only what the kernel reads, so no program sees another's stores."""
+        """Loads may touch only the inputs and any scratch, so no program sees another's stores."""
         function = interpreted(kernel.name, kernel.source)
         first_output = sum(name.startswith("in") for name in kernel.parameters)
-        with interpreting(tensors[:first_output], tensors[first_output:]):
+        readable = [x for x, name in zip(tensors, kernel.parameters) if not name.startswith("out")]
+        with interpreting(readable, tensors[first_output:]):
             function[grid_of(programs, kernel.num_warps)](*tensors, *sizes)
 
     def capture(self, work: Work) -> Work:

@@ -91,11 +91,14 @@ def matmul(facts: Facts, node: ir.Node) -> Result:
     dtype = ir.DataType.INT32 if node.op_type == "MatMulInteger" else a.dtype or b.dtype
     if a.shape is None or b.shape is None:
         return Result(dtype)
-    if not a.shape or not b.shape:
+    return Result(dtype, matmul_shape(facts, a.shape, b.shape))
+
+
+def matmul_shape(facts: Facts, a: Shape, b: Shape) -> Shape:
+    if not a or not b:
         raise ShapeConflict("a scalar cannot be multiplied as a matrix")
-    unify(facts, a.shape[-1], b.shape[-2:][0])
-    batch = broadcast_shapes(facts, a.shape[:-2], b.shape[:-2]) or ()
-    return Result(dtype, batch + a.shape[-2:-1] + b.shape[1:][-1:])
+    unify(facts, a[-1], b[-2:][0])
+    return (broadcast_shapes(facts, a[:-2], b[:-2]) or ()) + a[-2:-1] + b[1:][-1:]
 
 
 @infers("Gemm")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import reduce
 
-from graphopt.ir.symbolic.dims import Shape, at_most, ceildiv, floordiv, maximum, minimum
+from graphopt.ir.symbolic.dims import Shape, ceildiv, floordiv, maximum, minimum
 from graphopt.ir.symbolic.polynomial import Dim, product
-from graphopt.lowering.frontend.context import Context, NoLowering, lowers, padded, window
+from graphopt.lowering.frontend.context import Context, lowers, padded, window
 from graphopt.lowering.frontend.ops.sweeps import Sweep, places, sweeps_of
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir import special
@@ -50,9 +50,8 @@ def max_pool(cx: Context, x: Tensor) -> list[Tensor]:
 
 @lowers("AveragePool")
 def average_pool(cx: Context, x: Tensor) -> Tensor:
+    """With `ceil_mode` a window may hang over the padding, and those taps never count."""
     pool, with_padding = _Pool(cx, x), bool(cx.attr("count_include_pad", 0))
-    if with_padding and cx.attr("ceil_mode", 0) and not all(map(_ends_inside, pool.sweeps)):
-        raise NoLowering("runtimes differ on whether it counts the taps beyond the padding")
 
     def element(index: Index) -> Scalar:
         counts = (_taps_inside(*axis, with_padding) for axis in zip(pool.sweeps, index[2:]))
@@ -60,10 +59,6 @@ def average_pool(cx: Context, x: Tensor) -> Tensor:
         return s.div(total, reduce(s.mul, (position(count, x.dtype) for count in counts)))
 
     return cx.pointwise(element, pool.shape)
-
-
-def _ends_inside(sweep: Sweep) -> bool:
-    return at_most(sweep.place(sweep.outputs - 1, sweep.taps - 1), sweep.size + sweep.after - 1)
 
 
 def _taps_inside(sweep: Sweep, output: Dim, with_padding: bool) -> Dim:

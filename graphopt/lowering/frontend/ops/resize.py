@@ -14,8 +14,18 @@ import numpy as np
 from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.dtypes import FLOAT, INT64
-from graphopt.ir.symbolic.dims import at_most, ceildiv, floordiv, maximum, minimum, modulo, select
-from graphopt.ir.symbolic.polynomial import Dim, divide_exactly, total
+from graphopt.ir.symbolic.dims import (
+    Shape,
+    at_most,
+    ceildiv,
+    float_scaled,
+    floordiv,
+    maximum,
+    minimum,
+    modulo,
+    select,
+)
+from graphopt.ir.symbolic.polynomial import Dim, divide_exactly, symbols_of, total
 from graphopt.lowering.frontend.context import Context, NoLowering, known, lowers, window
 from graphopt.lowering.loop_ir import scalars as s
 from graphopt.lowering.loop_ir.expressions import Scalar, all_hold, indirect, position
@@ -23,6 +33,7 @@ from graphopt.lowering.loop_ir.indexing import Index, indices, variables
 from graphopt.lowering.loop_ir.tensors import Tensor
 
 _SIMPLEST_DENOMINATOR = 1000
+_LARGEST_SCALE = 1 << 24
 _RADII = {"linear": 1, "cubic": 2}
 
 
@@ -61,10 +72,11 @@ class _Axis(NamedTuple):
 
 @lowers("Resize", "Upsample")
 def resize(cx: Context, x: Tensor, *_: Tensor | None) -> Tensor:
-    axes, mode = _changed_axes(cx, x), cx.attr("mode", "nearest")
+    shape = _resized(cx, x)
+    axes, mode = _changed_axes(cx, x, shape), cx.attr("mode", "nearest")
     for axis in axes.values():
         cx.require(select(axis.old - 1, 0, axis.new), "an empty axis cannot be enlarged")
-    running = variables("i", cx.shape)
+    running = variables("i", shape)
     index = indices(running)
     if mode == "nearest":
         body = x.load([_nearest(cx, axes[n], i) if n in axes else i for n, i in enumerate(index)])
@@ -80,9 +92,21 @@ def _corners(axis: _Axis) -> Dim:
     return axis.old if axis.coordinates == "align_corners" else 0
 
 
-def _changed_axes(cx: Context, x: Tensor) -> dict[int, _Axis]:
+def _resized(cx: Context, x: Tensor) -> Shape:
+    """Inference leaves a size open where rounding decides it. ONNX Runtime rounds in float32."""
+    inputs, scales = forms.resize_inputs(cx.facts, cx.node), forms.resize_scales(cx.facts, cx.node)
+    if inputs.sizes is not None or not scales or not all(0 < x < _LARGEST_SCALE for x in scales):
+        return cx.shape
+    shape = list(known(cx.facts.shape(cx.node.outputs[0]), "the output's rank"))
+    for axis, scale in zip(forms.resize_axes(cx.node, len(x.shape)), scales):
+        if not symbols_of(shape[axis]) <= symbols_of(x.shape[axis]):
+            shape[axis] = float_scaled(x.shape[axis], *scale.as_integer_ratio())
+    return tuple(shape)
+
+
+def _changed_axes(cx: Context, x: Tensor, resized: Shape) -> dict[int, _Axis]:
     inputs, axes = forms.resize_inputs(cx.facts, cx.node), forms.resize_axes(cx.node, len(x.shape))
-    old, new = ([shape[axis] for axis in axes] for shape in (x.shape, cx.shape))
+    old, new = ([shape[axis] for axis in axes] for shape in (x.shape, resized))
     policy = cx.attr("keep_aspect_ratio_policy", "stretch")
     scales: list[tuple[Dim, Dim]]
     if inputs.sizes is None:
@@ -169,15 +193,17 @@ def _filter(cx: Context, axis: _Axis, at: Dim) -> _Filter:
         distance = s.scaled(
             s.abs_(s.sub(position(tap + 1 - radius, cx.dtype), fraction)), narrowing
         )
-        value = _cubic(cx, distance) if mode == "cubic" else s.maximum(s.sub(1, distance), 0)
+        value = s.maximum(s.sub(1, distance), 0)
+        if mode == "cubic":
+            value = cubic(distance, cx.attr("cubic_coeff_a", -0.75))
         inside = [first + tap, axis.old - 1 - first - tap] if cx.attr("exclude_outside", 0) else []
         return s.select(all_hold(inside), value, 0)
 
     return _Filter(2 * radius, lambda tap: axis.clamped(first + tap), weight)
 
 
-def _cubic(cx: Context, distance: Scalar) -> Scalar:
-    a = cx.attr("cubic_coeff_a", -0.75)
+def cubic(distance: Scalar, a: float = -0.75) -> Scalar:
+    """Returns a pixel's weight in Keys's cubic convolution."""
     near = s.add(s.mul(s.sub(s.mul(distance, a + 2), a + 3), s.square(distance)), 1)
     far = s.mul(s.mul(s.sub(distance, 1), s.square(s.sub(distance, 2))), a)
     return s.select(s.le(distance, 1), near, s.select(s.lt(distance, 2), far, 0))

@@ -115,7 +115,7 @@ def _chunk_for(count: Dim) -> Dim:
 def _best(cx: Context, found: _Candidates, op: str, count: Dim) -> _Candidates:
     row, column, pick = Var("row", found.rows), Var("column", found.length), Var("pick", count)
     payloads = [read(row.index, column.index) for read in (found.value, found.place)]
-    key = _ordered(payloads[0])
+    key = sort_key(payloads[0])
     key = key if cx.attr("largest", 1) else s.xor(key, -1)
     values, places = (
         cx.define((row, pick), Loop(x.dtype, op, (column,), (key, x))) for x in payloads
@@ -147,7 +147,7 @@ def _best_of_chunks(
     return _Candidates(found.rows, chunks * count, joined(best.value), joined(best.place))
 
 
-def _ordered(x: Scalar) -> Scalar:
+def sort_key(x: Scalar) -> Scalar:
     """Returns a signed integer that sorts as `x` does, with NaN last and the two zeros equal."""
     if x.dtype == ir.DataType.UINT64:
         return s.xor(s.bitcast(x, INT64), int(INT64.min))

@@ -1,0 +1,1 @@
+"""Keeps optimized graphs and their kernels on disk, so that a second start is quick."""

@@ -1,0 +1,183 @@
+"""The backend of `torch.compile(module, backend="graphopt")`.
+
+Dynamo hands over a module's weights as inputs. They stay inputs here, so a compiled graph follows
+`load_state_dict`, and serves every module of its class.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.export import Dim
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from graphopt import api
+from graphopt.compiler import Settings
+from graphopt.errors import BoundsError, GraphoptError, UnsupportedError, cause, quote
+from graphopt.ir.nodes import all_nodes
+from graphopt.parsers.torch_export import translate_program
+from graphopt.program import Program
+
+_OPTIONS = ("backend", "bounds", "check", "fallback", "tables", "threads")
+_MOST_PROGRAMS = 8
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    _: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` are arguments of `graphopt.compile`. Inductor's `mode` has no meaning here."""
+    for name in sorted((options := options or {}).keys() - _OPTIONS):
+        raise GraphoptError(f"unknown option {quote(name)}; there are {', '.join(_OPTIONS)}")
+    Settings(options.get("backend", "auto"))
+    return _Compiled(graph, options).run
+
+
+class _Compiled:
+    """It is compiled at its first call, since torch cannot export while Dynamo is tracing."""
+
+    def __init__(self, graph: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        self._inputs = [x.meta["example_value"] for x in graph.graph.find_nodes(op="placeholder")]
+        results: Any = graph.graph.output_node().args[0]
+        self._outputs = [x.meta.get("example_value") for x in results]
+        self._programs: list[tuple[list[Any], Program]] = []
+        self._is_eager = False
+
+    def run(self, *arguments: Any) -> Sequence[Any]:
+        if not self._is_eager:
+            try:
+                return self._compiled(arguments)
+            except BoundsError as error:
+                raise IndexError(str(error)) from None
+            except Exception as error:  # The exporter's errors share no base class.
+                self._is_eager = True
+                warnings.warn(
+                    f"graphopt leaves a graph to eager torch: {cause(error)}", stacklevel=2
+                )
+        return self._graph(*arguments)
+
+    def _compiled(self, arguments: Sequence[Any]) -> list[Any]:
+        # A whole number travels as the length of an empty tensor, so that it stays dynamic.
+        fixed = [None if isinstance(x, torch.Tensor) or _is_size(x) else x for x in arguments]
+        device = next((x.device for x in self._outputs if isinstance(x, torch.Tensor)), None)
+        tensors = [
+            x if isinstance(x, torch.Tensor) else torch.empty(x, 0, device=device)
+            for x, constant in zip(arguments, fixed)
+            if constant is None
+        ]
+        program = next(
+            (p for key, p in self._programs if key == fixed and _takes(p, tensors)), None
+        )
+        if program is None:
+            program = self._compile(fixed, tensors, device)
+            self._programs.append((fixed, program))
+        results = program.run({port.name: x for port, x in zip(program.inputs, tensors)})
+        return [
+            _like(example, x) for example, x in zip(self._outputs, results.values(), strict=True)
+        ]
+
+    def _compile(self, fixed: list[Any], tensors: list[torch.Tensor], device: Any) -> Program:
+        if reason := self._obstacle():
+            raise UnsupportedError(reason)
+        examples = [x for x, constant in zip(self._inputs, fixed) if constant is None]
+        shapes = tuple(
+            {
+                axis: Dim.AUTO
+                for axis, size in enumerate(getattr(x, "shape", [x]))
+                if not isinstance(size, int)
+            }
+            for x in examples
+        )
+        module = _OnTensors(self._graph, fixed, [not isinstance(x, torch.Tensor) for x in examples])
+        given = tuple(x.detach() for x in tensors)
+        exported = torch.export.export(module, given, dynamic_shapes=(shapes,) if shapes else None)
+        if exported.run_decompositions({}).graph_signature.user_inputs_to_mutate:
+            raise UnsupportedError("it changes an input or a buffer in place")
+        model = translate_program(exported)
+        for node in all_nodes(model):
+            if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and _trains(node)):
+                raise UnsupportedError("it draws random numbers, which must follow torch's seed")
+        # A backend that is named runs where it can, and the tensors are moved there.
+        asked = self._options.get("backend", "auto")
+        place = device if asked == "auto" or (asked, device.type) == ("triton", "cuda") else None
+        return api.compile(model, states={}, device=place, **self._options)
+
+    def _obstacle(self) -> str | None:
+        inputs, outputs = (
+            [x for x in xs if isinstance(x, torch.Tensor)] for xs in (self._inputs, self._outputs)
+        )
+        if any(x.requires_grad for x in outputs):
+            return "it needs gradients; for inference, call it under torch.no_grad()"
+        if not inputs or len({x.device for x in outputs}) != 1:
+            return "it has no tensor as an input, or its results are not on one device"
+        memory = [StorageWeakRef(x.untyped_storage()) for x in outputs]
+        if len(set(memory) - {StorageWeakRef(x.untyped_storage()) for x in inputs}) < len(memory):
+            return "a result is a view of an input or of another result"
+        switches = self._graph.graph.find_nodes(
+            op="call_function", target=torch._C._set_grad_enabled
+        )
+        if switches and switches[-1].args[0] != torch.is_grad_enabled():
+            return "it switches gradients on or off for the code after it"
+        if len(self._programs) >= _MOST_PROGRAMS:
+            return "torch's exporter keeps fixing a size that changes"
+        return None
+
+
+class _OnTensors(torch.nn.Module):
+    """This is Dynamo's graph, with tensors in the place of the numbers that it takes and gives."""
+
+    def __init__(
+        self, graph: torch.fx.GraphModule, fixed: list[Any], are_sizes: list[bool]
+    ) -> None:
+        super().__init__()
+        self.graph, self._fixed, self._are_sizes = graph, fixed, are_sizes
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = (x.shape[0] if is_size else x for x, is_size in zip(tensors, self._are_sizes))
+        results = self.graph(*(next(given) if x is None else x for x in self._fixed))
+        return [
+            x if isinstance(x, torch.Tensor) else torch.full((), x, dtype=torch.int64)
+            for x in results
+        ]
+
+
+def _is_size(argument: object) -> bool:
+    """The exporter takes a size of 0 or 1 to be constant."""
+    return type(argument) is int and argument > 1
+
+
+def _trains(dropout: Any) -> bool:
+    flag = dropout.inputs[2] if dropout.inputs[2:] else None
+    tensor = flag and ir.convenience.get_const_tensor(flag)
+    return flag is not None and (tensor is None or bool(tensor.numpy().any()))
+
+
+def _takes(program: Program, tensors: Sequence[torch.Tensor]) -> bool:
+    pairs = (
+        pair for port, x in zip(program.inputs, tensors) for pair in zip(port.shape or (), x.shape)
+    )
+    return all(wanted == size for wanted, size in pairs if isinstance(wanted, int))
+
+
+def _like(example: Any, result: torch.Tensor) -> Any:
+    """The code after the graph counts on the type and the order in memory that Dynamo saw."""
+    if isinstance(example, int | torch.SymInt):
+        return int(result)
+    if (result.dtype, result.dim()) != (example.dtype, example.dim()):
+        raise UnsupportedError("torch's exporter has changed a result's type or rank")
+    result = result.to(example.device)
+    strides = [x if isinstance(x, int) else x.node.hint or 0 for x in example.stride()]
+    order = sorted(range(result.dim()), key=lambda axis: -strides[axis])
+    if result.permute(order).is_contiguous():
+        return result
+    return torch.empty_permuted(
+        result.shape, order, dtype=result.dtype, device=result.device
+    ).copy_(result)

@@ -1,0 +1,78 @@
+"""Answers a session's calls with kernels, and its bad calls with ONNX Runtime's errors."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from graphopt.compat.onnxruntime.description import Description
+from graphopt.compat.onnxruntime.values import contents
+from graphopt.errors import BoundsError, GraphoptError, cause, listing, quote
+from graphopt.ir.ort import Session, run_session
+from graphopt.runtime.feeds import Signature, SizeConflict
+from graphopt.runtime.tensors import to_numpy
+
+if TYPE_CHECKING:
+    from graphopt.runtime.executor import Executor
+
+_log = logging.getLogger("graphopt")
+
+
+class KernelCalls:
+    def __init__(
+        self,
+        description: Description,
+        signature: Signature,
+        executor: Executor,
+        open_original: Callable[[], Session],
+    ) -> None:
+        self._signature, self._executor, self.device = signature, executor, executor.launcher.device
+        self._required = [x.name for x in description.inputs if not x.type.startswith("optional")]
+        self._outputs = [x.name for x in description.outputs]
+        self._open_original, self._opening = open_original, threading.Lock()
+        self._original: Session = None
+
+    def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+        """Returns the named outputs, or all. Tensors stay on the device."""
+        names = names or self._outputs
+        if missing := [quote(name) for name in self._required if name not in feed]:
+            raise ValueError(f"required inputs are missing from the feed: {listing(missing)}")
+        for name in (name for name in names if name not in self._outputs):
+            raise InvalidArgument(f"there is no output {quote(name)}")
+        feed = {name: self._tensor(name, value) for name, value in feed.items()}
+        try:
+            feed = self._signature.validate(feed, partial=True)
+        except SizeConflict as conflict:
+            return self._in_onnx_runtime(names, feed, conflict)
+        except GraphoptError as error:
+            raise InvalidArgument(str(error)) from None
+        try:
+            results = self._executor.run(feed, only=() if set(names) >= {*self._outputs} else names)
+        except BoundsError as error:
+            raise InvalidArgument(str(error)) from None
+        except (GraphoptError, KeyError) as error:  # The plan has no way to leave an input out.
+            return self._in_onnx_runtime(names, feed, error)
+        return [results[name] for name in names]
+
+    def _tensor(self, name: str, value: Any) -> Any:
+        """ONNX Runtime casts a list to the input's type, and so truncates its fractions."""
+        port = self._signature.ports.get(name)
+        if isinstance(value, list) and port and port.dtype and port.dtype.is_integer():
+            return np.array(value, port.dtype.numpy())
+        return contents(value)
+
+    def _in_onnx_runtime(
+        self, names: Sequence[str], feed: Mapping[str, Any], why: Exception
+    ) -> list[Any]:
+        """ONNX Runtime takes some feeds that the kernels refuse, so it has the last word."""
+        with self._opening:
+            if self._original is None:
+                _log.warning("a call that the kernels refuse goes to ONNX Runtime: %s", cause(why))
+                self._original = self._open_original()
+        results = run_session(self._original, {name: to_numpy(x) for name, x in feed.items()})
+        return [results[name] for name in names]

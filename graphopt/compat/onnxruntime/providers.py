@@ -1,0 +1,35 @@
+"""A client names a device by its providers. Those for any maker's GPU all mean our kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+
+CPU = "CPUExecutionProvider"
+OFFERED = [f"{name}ExecutionProvider" for name in ("MIGraphX", "ROCM", "CUDA")]
+_FOR_GPUS = {*OFFERED, *(f"{x}ExecutionProvider" for x in ("Dml", "NvTensorRTRTX", "Tensorrt"))}
+Providers = Sequence[str | tuple[str, dict[Any, Any]]] | None
+ProviderOptions = Sequence[dict[Any, Any]] | None
+
+
+class GpuRequest(NamedTuple):
+    provider: str
+    options: Mapping[str, str]
+
+    @property
+    def device(self) -> str | None:
+        """Without a number, it is the current GPU."""
+        return f"cuda:{self.options['device_id']}" if "device_id" in self.options else None
+
+
+def requested_gpu(providers: Providers, options: ProviderOptions) -> GpuRequest | None:
+    """Returns the first GPU provider ahead of the CPU's. A client that names none gets the best."""
+    with warnings.catch_warnings(action="ignore"):
+        names, settings = check_and_normalize_provider_args(providers, options, ())
+    for name, own in zip(names, settings):
+        if name == CPU or name in _FOR_GPUS:
+            return None if name == CPU else GpuRequest(name, own)
+    return None if names else GpuRequest(OFFERED[0], {})

@@ -1,0 +1,62 @@
+"""ONNX Runtime's Attention: one projection to query, key and value, and then their attention.
+
+No rule writes one. Its past and its present stack the keys on the values.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphopt.composites.attention import multi_head
+from graphopt.composites.common.composite import Call, Composite, require_only
+from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.analysis.registry import Result
+from graphopt.ir.building import spelling
+from graphopt.ir.building.factory import NodeFactory, Refusal, known
+from graphopt.ir.nodes import attr, optional
+from graphopt.ir.symbolic.dims import floordiv
+
+_INPUT, _WEIGHTS, _BIAS, _MASK, _PAST, _SCORE_BIAS = range(6)
+_UNHANDLED = ("do_rotary", "past_present_share_buffer")
+
+
+def _widths(facts: Facts, node: ir.Node) -> list[int] | None:
+    """Returns the columns of the query, the key and the value."""
+    weights, given = facts.static_shape(optional(node, _WEIGHTS)), attr(node, "qkv_hidden_sizes")
+    return list(given) if given else [weights[-1] // 3] * 3 if weights else None
+
+
+def _infer(facts: Facts, node: ir.Node) -> list[Result]:
+    x, widths, heads = facts[node.inputs[_INPUT]], _widths(facts, node), attr(node, "num_heads", 0)
+    if not x.shape or len(x.shape) != 3 or not widths or heads < 1:
+        return [Result(x.dtype)] * 2
+    past = facts.shape(optional(node, _PAST)) if optional(node, _PAST) else (0,) * 5
+    grows = not attr(node, "past_present_share_buffer", 0)
+    length = past[3] + x.shape[1] if past and len(past) == 5 and grows else None
+    present = 2, x.shape[0], heads, length, floordiv(widths[-1], heads)
+    return [Result(x.dtype, (*x.shape[:2], widths[-1])), Result(x.dtype, present)]
+
+
+def _read(b: NodeFactory, node: ir.Node) -> list[ir.Value]:
+    handled = ["mask_filter_value", "num_heads", "qkv_hidden_sizes", "scale", "unidirectional"]
+    require_only(node, [*handled, *(x for x in _UNHANDLED if not attr(node, x))], range(6))
+    call = Call.of(node)
+    if b.rank(call.operand(_INPUT)) != 3:
+        raise Refusal("its input does not have rank 3")
+    packed = b.MatMul(call.operand(_INPUT), call.operand(_WEIGHTS))
+    packed = b.Add(packed, call.operand(_BIAS)) if call.optional(_BIAS) else packed
+    operands = spelling.split(b, packed, 2, known(_widths(b.facts, node), "the weights' shape"))
+    past = call.optional(_PAST)
+    cache = [past and b.Gather(past, b.constant(which)) for which in range(2)]
+    inputs = [*operands, None, call.optional(_MASK), call.optional(_SCORE_BIAS), *cache]
+    result, *present = multi_head(b, Call(inputs, call.attributes))
+    if call.outputs == 1:
+        return [result]
+    return [
+        result,
+        b.Concat(*(spelling.with_axes(b, "Unsqueeze", x, [0]) for x in present), axis=0),
+    ]
+
+
+_NAME = "com.microsoft.Attention"
+SELF_ATTENTION = Composite("SelfAttention", [], foreign={_NAME: _infer}, readers={_NAME: _read})
