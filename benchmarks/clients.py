@@ -1,4 +1,4 @@
-"""Runs programs from PyPI unchanged through `python -m graphopt.compat`, and compares their answers.
+"""Runs programs from PyPI through `python -m graphopt.compat`, and compares their answers.
 
     python benchmarks/clients.py [--arch gfx942] [CLIENT ...]
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 
+from graphopt.composites import READERS
 from graphopt.lowering.frontend.ops import LOWERINGS
 from graphopt.parsers.tensorflow import ops  # noqa: F401  (Importing it registers the converters.)
 from graphopt.parsers.tensorflow.registry import CONVERTERS
@@ -24,9 +25,11 @@ INTRODUCTION = """\
 
 Kernels compute in float32, float64, float16, bfloat16, bool and the integers of 8 to 64 bits.
 8-bit floats can be moved, cast and quantized, and constants of 4 and 2 bits dequantized. Axes,
-pads, scales and slice bounds must be constants or follow from shapes. An operator that is not
-listed, or that declines, is lowered through its function body if ONNX gives it one, as with
-RotaryEmbedding and the losses. The host drives If and Loop. All else runs in ONNX Runtime.
+steps, scales and a Reshape's target must be constants or follow from shapes. Other sizes, pads and
+bounds may come from data. An operator that is not listed, or that declines, is lowered through its
+function body if ONNX gives it one, as with RotaryEmbedding and the losses. The host drives If and
+Loop. All else runs in ONNX Runtime, except these of its own, which are read as composites:
+{readers}.
 
 | Family | Operators | A node declines if |
 |---|---|---|
@@ -72,7 +75,8 @@ def table(functions: Mapping[str, Callable[..., object]]) -> str:
 
 def page() -> str:
     converters = {op: converter.function for op, converter in CONVERTERS.items()}
-    return INTRODUCTION + table(LOWERINGS) + TENSORFLOW + table(converters)
+    readers = ", ".join(sorted({name.rpartition(".")[2] for name in READERS}))
+    return INTRODUCTION.format(readers=readers) + table(LOWERINGS) + TENSORFLOW + table(converters)
 
 
 if __name__ == "__main__":

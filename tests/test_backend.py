@@ -29,7 +29,7 @@ def test_a_node_runs(options):
 def test_what_cannot_run_is_said():
     assert backend.supports_device("CPU")
     assert not backend.supports_device("TPU")
-    search = parse("(float[N] x) => (y) { y = NonZero(x) }")
+    search = parse("(float[N] x) => (y) { y = Unique(x) }")
     assert backend.is_compatible(search)
     assert not backend.is_compatible(search, backend="triton", fallback=False)
     with pytest.raises(graphopt.GraphoptError, match="1 inputs are given, but the model takes 2"):

@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 from triton.runtime import interpreter
 
 from graphopt.ir import onnx_ir_internals as internals
+from graphopt.ir.ort import loaded_only, own_session_class
 from graphopt.runtime.launchers.triton_internals import CheckedBuilder
-from tests.support import ROOT
+from tests.support import ROOT, parse
 
 
 def test_onnx_ir_keeps_uses_and_metadata_where_they_are_read():
@@ -69,8 +71,14 @@ def test_one_module_for_each_library_uses_its_internals():
     private = {
         "onnx_ir_internals.py": r"\bir\._|\._(uses|add_usage|remove_usage|metadata|metadata_props|value2member_map_)\b",
         "triton_internals.py": r"triton\.runtime.*interpreter",
-        "startup.py": r"sys\.modules\[",
+        "startup.py": r"sys\.modules\[(?!\"__main__)",
     }
     sources = {path: path.read_text("utf-8") for path in (ROOT / "graphopt").rglob("*.py")}
     for name, pattern in private.items():
         assert [path.name for path, text in sources.items() if re.search(pattern, text)] == [name]
+
+
+def test_onnx_runtime_describes_a_model_that_it_has_no_kernel_for():
+    model = parse("(bfloat16[N] x) => (bfloat16[N] y) { y = Acosh(x) }", 22).SerializeToString()
+    assert [x.type for x in loaded_only(model, None).outputs_meta] == ["tensor(bfloat16)"]
+    assert own_session_class() is onnxruntime.InferenceSession

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 _FORMAT = 1
@@ -14,7 +14,7 @@ _LIBRARIES = ("numpy", "onnx", "onnx_ir", "onnxruntime")
 
 def key_of(contents: Iterable[Path | bytes], *settings: object) -> str:
     """The settings count by their `repr`."""
-    versions = [sys.modules[name].__version__ for name in _LIBRARIES]
+    versions = [import_module(name).__version__ for name in _LIBRARIES]
     facts = _FORMAT, _own_source(), versions, list(map(checksum, contents)), settings
     return checksum(repr(facts).encode())
 

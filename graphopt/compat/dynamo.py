@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -40,12 +40,23 @@ def backend(
     return _Compiled(graph, options).run
 
 
+class _Number(NamedTuple):
+    """Dynamo passes a float such as an epsilon in a tensor, but the exporter needs its value."""
+
+    value: float
+
+    def item(self) -> float:
+        return self.value
+
+
 class _Compiled:
     """It is compiled at its first call, since torch cannot export while Dynamo is tracing."""
 
     def __init__(self, graph: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
-        self._inputs = [x.meta["example_value"] for x in graph.graph.find_nodes(op="placeholder")]
+        inputs = graph.graph.find_nodes(op="placeholder")
+        self._inputs = [x.meta["example_value"] for x in inputs]
+        self._are_numbers = [{user.target for user in x.users} == {"item"} for x in inputs]
         results: Any = graph.graph.output_node().args[0]
         self._outputs = [x.meta.get("example_value") for x in results]
         self._programs: list[tuple[list[Any], Program]] = []
@@ -65,6 +76,10 @@ class _Compiled:
         return self._graph(*arguments)
 
     def _compiled(self, arguments: Sequence[Any]) -> list[Any]:
+        arguments = [
+            _Number(x.item()) if is_number else x
+            for x, is_number in zip(arguments, self._are_numbers)
+        ]
         # A whole number travels as the length of an empty tensor, so that it stays dynamic.
         fixed = [None if isinstance(x, torch.Tensor) or _is_size(x) else x for x in arguments]
         device = next((x.device for x in self._outputs if isinstance(x, torch.Tensor)), None)
@@ -127,7 +142,7 @@ class _Compiled:
         if switches and switches[-1].args[0] != torch.is_grad_enabled():
             return "it switches gradients on or off for the code after it"
         if len(self._programs) >= _MOST_PROGRAMS:
-            return "torch's exporter keeps fixing a size that changes"
+            return "a size or a number that torch's exporter fixes keeps changing"
         return None
 
 

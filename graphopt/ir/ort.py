@@ -72,18 +72,14 @@ def run_session(session: Session, feed: dict[str, Any], options: Any = None) -> 
     """ONNX Runtime converts only NumPy's own types, so the narrow floats pass as their memory."""
     ports, feed = session.get_outputs(), {name: _passable(x) for name, x in feed.items()}
     if any(port.type in _NARROW for port in ports):
-        feed = {name: as_ort_value(x) for name, x in feed.items()}
+        from onnxruntime import OrtValue
+
+        for name, x in feed.items():
+            feed[name] = x if isinstance(x, OrtValue) else OrtValue.ortvalue_from_numpy(x)
         results = map(_array, session.run_with_ort_values(None, feed, options))
     else:
         results = session.run(None, feed, options)
     return {port.name: result for port, result in zip(ports, results)}
-
-
-def as_ort_value(value: Any) -> Any:
-    from onnxruntime import OrtValue
-
-    value = _passable(value)
-    return value if isinstance(value, OrtValue) else OrtValue.ortvalue_from_numpy(value)
 
 
 def _passable(value: Any) -> Any:

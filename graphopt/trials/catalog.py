@@ -99,6 +99,16 @@ TRIALS = {
         """y, new = com.microsoft.LinearAttention
         <update_rule = "linear", q_num_heads = 2, kv_num_heads = 2>(q, k, v)""",
     ),
+    "LSTM": Trial(
+        "recurrent",
+        "float[3, 2, 8] x, float[2, 80, 8] w, float[2, 80, 20] r",
+        'y = LSTM<hidden_size = 20, direction = "bidirectional">(x, w, r)',
+    ),
+    "suppression": Trial(
+        "suppression",
+        "float[1, 1500, 4] boxes, float[1, 2, 1500] scores",
+        "y = NonMaxSuppression(boxes, scores, five, step)",
+    ),
     "replay": _LAYERS._replace(way="replay"),
     "bundle": _LAYERS._replace(way="bundle"),
 }

@@ -221,7 +221,8 @@ def test_every_kind_of_step_survives_in_a_stored_plan(tmp_path, pretended):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
 def test_a_version_1_bundle_opens(backend):
-    assert_steps(graphopt.compile(FIXTURE, backend=backend))
+    assert_steps(program := graphopt.compile(FIXTURE, backend=backend))
+    assert [x.name for x in program.outputs] == ["y", "z", "label"]
 
 
 def test_a_version_1_bundle_opens_on_its_gpu_without_its_faulty_code(pretended):
@@ -235,6 +236,24 @@ def test_a_version_1_plan_is_read():
     plan = bundle.plan(target, bundle.kernels(target))
     assert plan.kernels.keys() == bundle.code_objects(target).keys()
     assert [row.m for row in bundle.choices(target).rows] == [32]
+
+
+SIZES = parse("""(float[1, N] x) => (int64[2, M] y) <float[2] by = {1, 0.7}> {
+    small = Resize(x, "", by) kept = Relu(small) y = NonZero(kept) }""")
+"""It has what version 2 adds. `sizes-v2.gopt` was built from it, for gfx942."""
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_a_version_2_bundle_opens(backend):
+    program = graphopt.compile(FIXTURE.with_name("sizes-v2.gopt"), backend=backend)
+    feed = {"x": np.sin(np.arange(30, dtype=np.float32))[None]}
+    assert_same(list(program.run(feed).values()), run(SIZES, feed))
+    assert program.outputs == [("y", np.int64, (2, "M"))]
+
+
+def test_a_bundle_has_the_oldest_version_that_can_hold_it(built, tmp_path):
+    paths = built, build(SIZES, tmp_path / "m.gopt", "--arch", "gfx942")
+    assert [json.loads(bytes(Archive(x)["manifest.json"]))["version"] for x in paths] == [1, 2]
 
 
 def test_a_newer_bundle_is_a_clear_error(tmp_path):

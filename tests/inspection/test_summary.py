@@ -50,9 +50,9 @@ def test_dynamic_sizes_are_formulas():
 
 
 def test_what_depends_on_data_falls_back_and_is_not_counted():
-    text = "(float[N] x) => (y) { i = NonZero(x) f = Cast<to = 1>(i) y = MatMul(w, f) }"
+    text = "(float[N] x) => (y) <int64[1] first = {0}> { u = Unique(x) f = Unsqueeze(u, first) y = MatMul(w, f) }"
     summary = summarize(read_proto(parse(text, w=(3, 1))))
-    assert [(x.operator, x.count) for x in summary.fallbacks] == [("NonZero", 1)]
+    assert [(x.operator, x.count) for x in summary.fallbacks] == [("Unique", 1)]
     assert (summary.flops, summary.uncounted) == (0, 1)
 
 

@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from graphopt.rocm.advice import advise
+from graphopt.rocm.advice import advise, runtime_clash
 from graphopt.rocm.installation import Machine, inspect_machine, missing_build_tool
 from tests.support import ROOT
 
@@ -144,6 +144,21 @@ def test_two_tritons_are_sorted_out(machine):
     )
     assert "overwrite each other" in advice.verdict
     assert advice.commands[1].endswith('rocm7.2 "torch==2.11.0+rocm7.2"')
+
+
+def test_two_builds_of_onnx_runtime_are_sorted_out(machine):
+    assert runtime_clash(machine(package("onnxruntime_migraphx", "1.25.0"))) is None
+    assert runtime_clash(machine(package("onnxruntime", "1.26.0"))).commands == [
+        "pip uninstall --yes onnxruntime-migraphx onnxruntime",
+        "pip install onnxruntime-migraphx==1.25.0",
+    ]
+
+
+def test_the_manuals_command_installs_everything_but_onnx_runtime():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    others = " ".join(f'"{x}"' for x in needed if not x.startswith("onnxruntime"))
+    command = f"pip install --no-deps . && pip install {others}"
+    assert command in (ROOT / "docs" / "serving.md").read_text("utf-8")
 
 
 def test_what_tritons_launcher_lacks_is_named(tmp_path):

@@ -168,7 +168,7 @@ def test_operators_with_no_lowering_share_a_partition_and_are_named(caplog):
 @pytest.mark.parametrize(
     "body",
     [
-        "r = Relu(x) z = NonZero(r) t = Transpose(z) g = GatherND(x, t) y = Softmax(g)",
+        "r = Relu(x) u, first = Unique(r) g = Gather(x, first) y = Softmax(g)",
         "d = Cast<to = 8>(x) f = Cast<to = 1>(d) y = IsNaN(f)",
         "s = SplitToSequence(x) a = Mod<fmod = 1>(x, w) n = Neg(a) t = SequenceInsert(s, n) y = ConcatFromSequence<axis = 0>(t)",
         "a = com.microsoft.Gelu(x) b = Mod<fmod = 1>(x, w) n = Neg(b) y = Add(a, n)",
@@ -213,3 +213,33 @@ def test_several_threads_run_one_program_at_sizes_that_grow_its_arena(backend):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(4)))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_a_program_of_bytes_describes_itself_on_the_device_that_was_named(backend):
+    model = parse(
+        "(float[N, ?] x, float[1] b) => (int64[2] y) { t = Add(x, b) y = Shape(t) }", b=(1,)
+    )
+    program = graphopt.compile(model.SerializeToString(), backend=backend, device="cpu", threads=1)
+    assert program.device in ("cpu", "interpreter")
+    assert program.inputs == [("x", np.float32, ("N", None))]
+    assert program.outputs == [("y", np.int64, (2,))]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (b"<!DOCTYPE html>", {}, "not an ONNX model"),
+        (MODELS / "convnet.onnx", {"device": "cuda:63"}, "no device 'cuda:63'"),
+        (MODELS / "convnet.onnx", {"device": "abacus"}, "unknown device 'abacus'"),
+        (MODELS / "convnet.onnx", {"threads": 0}, "threads"),
+    ],
+)
+def test_what_cannot_be_had_is_refused_by_name(model, settings, message):
+    with pytest.raises(graphopt.GraphoptError, match=message):
+        graphopt.compile(model, **settings)
+
+
+def test_onnx_runtime_gets_the_number_of_threads():
+    program = graphopt.compile(MODELS / "convnet.onnx", backend="onnxruntime", threads=3)
+    assert program._engine.session.get_session_options().intra_op_num_threads == 3

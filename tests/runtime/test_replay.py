@@ -122,7 +122,7 @@ def test_what_cannot_be_captured_is_a_clear_error():
     with Graph(has_pool=True).capture():
         with pytest.raises(graphopt.GraphoptError, match="input 'x' must be a tensor on"):
             first.run({"x": np.ones(2, np.float32)})
-        with pytest.raises(graphopt.UnsupportedError, match="a fallback, an If or a Loop"):
+        with pytest.raises(graphopt.UnsupportedError, match="a fallback, an If, a Loop"):
             second.run({"x": x})
         with pytest.raises(graphopt.GraphoptError, match="make the same call first"):
             graphopt.compile(plain)

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxruntime import OrtValue
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from graphopt.ir.ort import as_ort_value
 from graphopt.runtime.tensors import is_torch, to_numpy, to_torch, torch_type
 
 
@@ -96,7 +95,13 @@ def contents(value: Any) -> Any:
 
 
 def wrapped(result: Any, on_device: bool) -> Any:
-    return DeviceValue(result) if on_device and is_torch(result) else as_ort_value(to_numpy(result))
+    """An OrtValue that borrowed an array's memory would leave its own `numpy()` dangling."""
+    if on_device and is_torch(result):
+        return DeviceValue(result)
+    array = to_numpy(result)
+    value = OrtValue.ortvalue_from_shape_and_type(array.shape, element_type(array.dtype).value)
+    contents(value)[...] = array
+    return value
 
 
 def write_into(target: Any, result: Any, subject: str) -> None:

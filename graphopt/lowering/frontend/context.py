@@ -97,13 +97,10 @@ class Context:
             raise NoLowering("the result's shape depends on data")
         return shape
 
-    def read_back(self, sizes: Sequence[Scalar], symbols: Shape | None = None) -> Shape:
-        """Returns symbols for sizes that depend on data. The host waits here, and reads them.
-
-        By default the symbols are new ones.
-        """
+    def read_back(self, sizes: Sequence[Scalar]) -> Shape:
+        """Returns symbols for sizes that depend on data. The host waits here, and reads them."""
         owner, first = self.node.outputs[0], sum(len(x.symbols) for x in self.readbacks) + 1
-        symbols = symbols or tuple(
+        symbols = tuple(
             self.facts.unnamed_size(owner, -number) for number, _ in enumerate(sizes, first)
         )
         wide = [apply("cast", INT64, size) for size in sizes]

@@ -18,7 +18,7 @@ from graphopt.lowering.loop_ir.expressions import Scalar
 from graphopt.lowering.loop_ir.tensors import Tensor
 
 _SIZES = {"ConstantOfShape": [0], "Expand": [1], "Resize": [3], "Tile": [1], "TopK": [1]}
-_SIGNED = {"Pad": [1], "Range": [0, 1], "Slice": [1, 2]}
+_SIGNED = {"Pad": [1], "Slice": [1, 2]}
 """A symbol is never negative, so each of these elements is the difference of two."""
 
 

@@ -82,6 +82,10 @@ def test_suppression_takes_its_limits_from_the_feed():
         ("y = Slice(x, p, ends)", [(1, -4), (-MAX - 1, MAX), (0, 0)]),
         ("pads = Concat<axis = 0>(p, p) y = Pad(x, pads)", [(1, 2), (0, -2)]),
         ("a = Gather(p, zero) b = Gather(p, one) y = Range(a, b, one)", [(-2, 5), (3, 1)]),
+        (
+            "f = Cast<to = 1>(p) a = Gather(f, zero) b = Gather(f, one) c = Div(a, b) y = Range(b, a, c)",
+            [(5, 2), (2, 4)],
+        ),
     ],
 )
 def test_a_parameter_may_come_from_data(node, values):

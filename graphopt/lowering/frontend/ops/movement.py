@@ -8,7 +8,7 @@ from itertools import accumulate
 from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import RESHAPES
 from graphopt.ir.analysis.forms import normalize_axis
-from graphopt.ir.dtypes import BOOL
+from graphopt.ir.dtypes import BOOL, DOUBLE
 from graphopt.ir.nodes import optional
 from graphopt.ir.symbolic.dims import Shape, floordiv, maximum, minimum, modulo, select
 from graphopt.ir.symbolic.polynomial import Dim, product, total
@@ -53,9 +53,16 @@ def constant_of_shape(cx: Context, _: Tensor) -> Tensor:
 
 
 @lowers("Range")
-def arange(cx: Context, start: Tensor, _: Tensor, step: Tensor) -> Tensor:
+def arange(cx: Context, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     first, stride = cx.scalar(start), cx.scalar(step)
-    return cx.pointwise(lambda i: s.add(s.mul(position(i[0], cx.dtype), stride), first))
+    try:
+        shape = cx.shape
+    except NoLowering:  # Inference follows neither floats nor a step that is computed.
+        steps = s.ceil(
+            s.div(s.cast(s.sub(cx.scalar(limit), first), DOUBLE), s.cast(stride, DOUBLE))
+        )
+        shape = cx.read_back([s.select(s.lt(s.abs_(steps), 1 << 62), s.maximum(steps, 0), -1)])
+    return cx.pointwise(lambda i: s.add(s.mul(position(i[0], cx.dtype), stride), first), shape)
 
 
 @lowers("Slice")
