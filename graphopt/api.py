@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from graphopt.accuracy.compare import Tolerance
 from graphopt.accuracy.inputs.generated import InputSpec
 from graphopt.accuracy.results import CheckResult
 from graphopt.accuracy.screening import screened
-from graphopt.accuracy.verified import OptimizeRequest, load_with, optimize_verified
+from graphopt.accuracy.verified import OptimizeRequest, load_with
 from graphopt.bundle.reading import Bundle, is_bundle
 from graphopt.compiler import Settings, make_program
 from graphopt.errors import GraphoptError, about, quote
@@ -24,10 +25,13 @@ from graphopt.generation.folder import ModelFolder
 from graphopt.ir.io import saving
 from graphopt.ir.io.serialize import outline_of, to_proto
 from graphopt.notation import as_list
+from graphopt.optimizer import optimize_request
 from graphopt.parsers.source import Exported, ModelLike, Source, is_exported
 from graphopt.passes.engine.options import Options, UserPass
 from graphopt.passes.engine.rule import Rule
 from graphopt.passes.transforms.interface import Interface
+from graphopt.precision.quantization.modes import ModeName
+from graphopt.precision.settings import Calibration, Precision, narrowing_for
 from graphopt.program import Program, within_context
 from graphopt.rocm.table_files import load_table
 
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CheckResult", "OptimizePass", "Program", "check", "compile", "load", "optimize", "save"]
 Backend = Literal["auto", "triton", "onnxruntime"]
+_log = logging.getLogger("graphopt")
 _Program = TypeVar("_Program", bound=Exported)
 
 
@@ -71,6 +76,10 @@ class _Settings(TypedDict, total=False):
     opset: int | None
     target: Literal["onnx", "onnxruntime"]
     fp16: bool
+    bf16: bool
+    quantize: ModeName | None
+    calibration: Calibration | None
+    max_error: float | None
     fast_math: bool
     input_shapes: Mapping[str, Sequence[int | str]] | None
     dims: Mapping[str, int] | None
@@ -102,6 +111,10 @@ def optimize(
     opset: int | None = None,
     target: Literal["onnx", "onnxruntime"] = "onnx",
     fp16: bool = False,
+    bf16: bool = False,
+    quantize: ModeName | None = None,
+    calibration: Calibration | None = None,
+    max_error: float | None = None,
     fast_math: bool = False,
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int] | None = None,
@@ -117,19 +130,26 @@ def optimize(
     The argument is not changed. With `check`, both models run in ONNX Runtime on `feed` or on
     made-up inputs. A rewrite that changes the results is left out; if the original cannot run, a
     warning is logged. The other settings are the command line's flags; `rules` and `passes` add
-    your own.
+    your own. `calibration` may also be a feed, or several.
     """
     if target not in ("onnx", "onnxruntime"):
         raise GraphoptError(f"unknown target {quote(target)}; choose onnx or onnxruntime")
     options = Options(
-        target, opset, fp16, fast_math, tuple(rules), tuple(passes), frozenset(as_list(skip))
+        target,
+        opset,
+        narrowing_for(fp16, bf16),
+        fast_math,
+        tuple(rules),
+        tuple(passes),
+        frozenset(as_list(skip)),
     )
     ends = as_list(inputs), as_list(outputs)
     interface = Interface(input_shapes or {}, dims or {}, *ends, freeze=freeze)
-    result = optimize_verified(
-        OptimizeRequest(Source(model), options, interface, check, InputSpec(feed or {}))
-    )
+    request = OptimizeRequest(Source(model), options, interface, check, InputSpec(feed or {}))
+    result, lowered = optimize_request(request, Precision(quantize, calibration, max_error))
     result.warn_if_unchecked()
+    for line in lowered.summary() if lowered else ():
+        _log.info("%s", line)
     if is_exported(model):
         make: Any = type(model)
         return make(result.model, getattr(model, "exported_program", None))

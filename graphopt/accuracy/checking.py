@@ -14,6 +14,7 @@ import onnx_ir as ir
 from graphopt import progress
 from graphopt.accuracy import precision
 from graphopt.accuracy.backends.runners import Backend, Runner, backend_named, onnx_runtime
+from graphopt.accuracy.backends.strict import STRICT
 from graphopt.accuracy.backends.tensorflow import tensorflow_backend
 from graphopt.accuracy.blame import reducing
 from graphopt.accuracy.blame.kernels import guilty_kernel
@@ -85,6 +86,8 @@ def run_check(request: CheckRequest) -> CheckResult:
     reference = Reference(
         load, original, request.tolerance, other if candidate.is_other_model else None
     )
+    if reference.other_is_narrower and candidate.backend is PLAIN:
+        candidate = replace(candidate, backend=STRICT)
     if b is not None and b.path is not None and is_stored:
         reference.keep(stored_cases(b.path, original, request.input_spec.feed))
     else:

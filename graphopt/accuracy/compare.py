@@ -142,7 +142,7 @@ def _compare_floats(name: str, got: Array, want: Array, tolerance: Tolerance) ->
 
 def _typical_size(values: Array) -> float:
     """Returns the root mean square without fill values and outliers, which would hide any error."""
-    sizes = np.sort(abs(values[:: max(values.size // _SAMPLE, 1) | 1].astype(np.float64)))
+    sizes = _sampled_sizes(values)
     sizes = sizes[sizes < 1e30]
     if (start := _first_fill(sizes)) is not None:
         sizes = sizes[:start] if sizes[start - 1] else np.ones(1)
@@ -150,6 +150,16 @@ def _typical_size(values: Array) -> float:
         # Up to 1, a lone large element is more likely a probability than an outlier.
         sizes = sizes[sizes <= max(_OUTLIER * filled[(filled.size - 1) * 9 // 10], 1)]
     return max(math.sqrt(float(np.square(sizes).mean())) if sizes.size else 0.0, 1e-30)
+
+
+def least_fill(values: Array) -> float:
+    """Returns the size from which on elements are a mask's fill, or infinity if none is."""
+    sizes = _sampled_sizes(values)
+    return math.inf if (start := _first_fill(sizes)) is None else float(sizes[start]) / 2
+
+
+def _sampled_sizes(values: Array) -> Array:
+    return np.sort(abs(values[:: max(values.size // _SAMPLE, 1) | 1].astype(np.float64)))
 
 
 def _first_fill(sizes: Array) -> int | None:

@@ -75,6 +75,10 @@ class Reference:
         is_coarse = self._narrow.get(name) is Narrowness.CONVERTED or name in self._narrowed
         return replace(self._tolerance, coarse=True) if is_coarse else self._tolerance
 
+    @property
+    def other_is_narrower(self) -> bool:
+        return bool(self._narrowed)
+
     def keep(self, cases: list[Case]) -> Reference:
         self._cases.set_result(cases)
         return self
@@ -171,7 +175,7 @@ class Reference:
         """The usual tolerance suits the most sensitive models. Others answer to their own noise."""
         case, tolerance = self.cases()[number], self.tolerance_for(name)
         is_narrowed = self._tolerance.coarse or name in self._narrowed
-        if case.is_varied and is_narrowed and _largest(case) > 2 * _largest(self.cases()[0]):
+        if case.is_varied and is_narrowed and self._is_far_out(case):
             return OutputError(name, True)  # A narrower type is not meant for inputs of any size.
         error = compare(name, got, want := case.wanted[name], tolerance)
         is_usual = tolerance.given_for(np.dtype("float32")) == [None, None]
@@ -190,6 +194,13 @@ class Reference:
         if not is_harmless:
             self.amplifying.add(name)
         return replace(error, ok=is_harmless, note=note)
+
+    def _is_far_out(self, case: Case) -> bool:
+        return _largest(case) > 2 * _largest(self.cases()[0])
+
+    def usual_feeds(self) -> list[Feed]:
+        """Returns the feeds but those that were pushed far beyond the others."""
+        return [x.feed for x in self.cases() if not (x.is_varied and self._is_far_out(x))]
 
     @cached_property
     def _noise(self) -> list[dict[str, float]]:

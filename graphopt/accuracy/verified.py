@@ -63,6 +63,8 @@ class Optimized:
     unchecked: str = ""
     """This says why there is no check, if one was asked for."""
     left_out: list[Rewrite] = field(default_factory=list)
+    reference: Reference | None = None
+    """This is kept only if the result is not delivered yet."""
 
     def warn_if_unchecked(self) -> None:
         if self.unchecked:
@@ -78,8 +80,11 @@ def load_with(source: Source, interface: Interface) -> ir.Model:
         return replace(interface, inputs=(), outputs=(), input_shapes={}).apply(model)
 
 
-def optimize_verified(request: OptimizeRequest) -> Optimized:
-    """The result is saved only once that very file has passed the check."""
+def optimize_verified(request: OptimizeRequest, *, delivers: bool = True) -> Optimized:
+    """The result is saved only once that very file has passed the check.
+
+    Unless it `delivers`, the caller has more to do with the result, and saves it.
+    """
     progress.report("reading")
     with about(request.source.path):
         require_valid(request.options)
@@ -90,11 +95,12 @@ def optimize_verified(request: OptimizeRequest) -> Optimized:
             require_destination(model, request.output, request.inline_limit)
         if request.check:
             file = None if request.interface else request.source.binary_file
-            reference = Reference(
-                request.load, model, replace(request.tolerance, coarse=request.options.fp16)
-            )
+            reference = Reference(request.load, model, request.tolerance)
             reference.start(model, file, request.input_spec)
-        return optimize_until_right(request, model, reference)
+        if delivers:
+            return optimize_until_right(request, model, reference)
+        result = optimize_until_right(replace(request, output=None), model, reference)
+        return replace(result, reference=reference if result.check else None)
 
 
 def optimize_until_right(

@@ -75,6 +75,7 @@ def _size_options(add: Callable[..., object]) -> None:
     "simplify a model without changing its results, and write it as ONNX",
     "model.onnx -o out.onnx",
     "model.onnx out.onnx --dim batch=1 --opset 24 --report out.html",
+    "model.onnx out.onnx --quantize int8-static --calibration in.npz --max-error 0.1",
     "model.onnx out.onnx --dtype fp16 --save-as-external-data",
 )
 def _optimize(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +90,7 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
         default="onnx",
         help="onnxruntime: also use its own operators",
     )
-    add("--fp16", action="store_true", help="compute in float16 where the range allows")
+    _precision_options(parser)
     _size_options(add)
     add("--freeze", action="store_true", help="make constants of the inputs that have a default")
     add("--fast-math", action="store_true", help="assume no NaN, infinity or signed zero")
@@ -108,6 +109,30 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
     add("--dump", type=Path, metavar="FOLDER", help="write the graph after each pass")
     _report_option(add)
     add_peer_flags(parser)
+
+
+def _precision_options(parser: argparse.ArgumentParser) -> None:
+    add, narrow = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    narrow("--fp16", action="store_true", help="compute in float16 where the range allows")
+    narrow("--bf16", action="store_true", help="the same for bfloat16")
+    add(
+        "--quantize",
+        choices=("int8", "int4", "int8-dynamic", "int8-static", "fp8-static"),
+        metavar="MODE",
+        help="int8 or int4 for the weights alone; int8-dynamic, int8-static or fp8-static",
+    )
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FEEDS",
+        help="real inputs: an .npz file, or a folder of them",
+    )
+    add(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="leave layers wide until each output's relative L2 error is within this",
+    )
 
 
 def _report_option(add: Callable[..., object]) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import onnx
 
-from graphopt.accuracy.verified import OptimizeRequest, optimize_verified
+from graphopt.accuracy.verified import OptimizeRequest
 from graphopt.compat.options import amended
 from graphopt.errors import MismatchError, UnsupportedError
 from graphopt.files import PathLike
 from graphopt.ir.io.serialize import to_proto
+from graphopt.optimizer import optimize_request
 from graphopt.parsers.source import ModelLike, Source
 
 _log = logging.getLogger("graphopt")
@@ -51,7 +52,7 @@ def simplify(
         del given[name]
     request = amended(OptimizeRequest(Source(model), output=output_path), given | options)
     try:
-        result = optimize_verified(request)
+        result, _ = optimize_request(request)
     except MismatchError as error:
         _log.warning("%s", error)
         return to_proto(request.load()), False
@@ -79,7 +80,7 @@ def slim(
     request = amended(request, {"mutable_initializer": False} | options)
     try:
         with _tracing(verbose):
-            result = optimize_verified(request)
+            result, _ = optimize_request(request)
     except MismatchError as error:
         if not model_check:
             raise

@@ -15,6 +15,7 @@ from graphopt.errors import GraphoptError, UnsupportedError, about, cause, quote
 from graphopt.ir.io.weights import weights_of
 from graphopt.ir.ort import newest_opset
 from graphopt.notation import as_list, parse_bytes, parse_shape
+from graphopt.passes.engine.options import Narrowing
 from graphopt.passes.transforms.interface import Shapes
 
 Option = Callable[[OptimizeRequest, Any], OptimizeRequest]
@@ -219,7 +220,11 @@ _option("outputs")(lambda request, names: _ends(request, "outputs", names))
 def _dtype(request: OptimizeRequest, name: str) -> OptimizeRequest:
     """Unlike our own `fp16`, this changes the inputs and outputs too."""
     if name in ("fp16", "float16"):
-        return _with(_with(request, "options", fp16=True), "interface", floats=ir.DataType.FLOAT16)
+        return _with(
+            _with(request, "options", narrowing=Narrowing(ir.DataType.FLOAT16)),
+            "interface",
+            floats=ir.DataType.FLOAT16,
+        )
     if name not in ("fp32", "float32"):
         raise UnsupportedError(f"the model cannot be converted to {quote(name)}")
     model = request.source.load()

@@ -24,6 +24,7 @@ from graphopt.composites.common.composite import (
     Spelling,
     number_like,
     require_only,
+    runtime_operator,
 )
 from graphopt.composites.common.group_query import GROUP_QUERY, infer_group_query
 from graphopt.composites.common.heads import BY_HEAD, split_heads
@@ -40,7 +41,7 @@ from graphopt.ir.symbolic.polynomial import total
 WIDEST_HEAD = 256
 VISIBLE = 7
 """This input follows all of ONNX's."""
-CACHE, GROUPS, MASK, SELECT = "a KV cache", "grouped heads", "a mask", "a Where on the scores"
+CACHE, GROUPS, SELECT = "a KV cache", "grouped heads", "a Where on the scores"
 _DEEPEST, _MOST_EXAMINED = 12, 1 << 22
 _MOVES = (*RESHAPES, "Expand", "Gather", "Slice", "Tile", "Transpose")
 
@@ -182,16 +183,27 @@ def _full_mask(b: NodeFactory, call: Call, mask: ir.Value) -> ir.Value:
 
 
 def _as_multi_head(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
-    """ONNX Runtime's own operator is faster only with no mask, when it never builds the scores."""
+    """ONNX Runtime's own operator adds its mask as Add does, and then takes a plain Softmax."""
     if b.dtype(call.operand(0)) != FLOAT:
         raise Refusal("ONNX Runtime's operator is no faster outside float32")
     if (heads := call.attr("q_num_heads")) is None:
         raise Refusal("the heads do not lie side by side")
     if heads == 1:
         raise Refusal("ONNX Runtime's operator gains nothing on one head")
-    b.model.opset_imports.setdefault("com.microsoft", 1)
-    attributes = {"num_heads": heads, "scale": call.attr("scale")}
-    return b.make("MultiHeadAttention", call.inputs, attributes, domain="com.microsoft")
+    inputs, attributes = [*call.inputs[:3]], {"num_heads": heads, "scale": call.attr("scale")}
+    if call.attr("is_causal"):
+        if len({known(b.shape(x), "the rank")[1] for x in inputs}) > 1:
+            raise Refusal("ONNX Runtime's operator has its diagonal elsewhere")
+        attributes["unidirectional"] = 1
+    if (mask := call.optional(3)) is not None:
+        if not call.attr("nan_rows") and _lowest_value(b.facts, mask) == -math.inf:
+            raise Refusal(
+                "ONNX Runtime's operator gives no zeros for a row that is masked throughout"
+            )
+        if (rank := known(b.rank(mask), "the mask's rank")) < 4:
+            mask = spelling.with_axes(b, "Unsqueeze", mask, range(4 - rank))
+        inputs += [None, None, _full_mask(b, call, mask)]
+    return runtime_operator(b, "MultiHeadAttention", Call(inputs, attributes))
 
 
 def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
@@ -273,7 +285,7 @@ _SPELLINGS = [
         targets=[ONNX_RUNTIME],
         domain="com.microsoft",
         write=_as_multi_head,
-        lacks=(CACHE, GROUPS, MASK, SELECT),
+        lacks=(CACHE, GROUPS, SELECT),
     ),
     replace(CANONICAL, lacks=[CACHE]),  # Its Concat stays apart, to be written in place.
 ]

@@ -1,13 +1,13 @@
 """ONNX Runtime's EmbedLayerNormalization: the norm of a token's, a place's and a segment's rows.
 
-No rule writes one. Its other results are each sequence's number of ones in the mask, and the sum.
+Its other results are each sequence's number of ones in the mask, and the sum.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphopt.composites.common.composite import Call, Composite, require_only
+from graphopt.composites.common.composite import Call, Composite, for_runtime, require_only
 from graphopt.composites.layer_norm import LAYER_NORM
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.analysis.registry import Result
@@ -46,5 +46,8 @@ def _read(b: NodeFactory, node: ir.Node) -> list[ir.Value | None]:
 
 _NAME = "com.microsoft.EmbedLayerNormalization"
 EMBED_LAYER_NORM = Composite(
-    "EmbedLayerNormalization", [], foreign={_NAME: _infer}, readers={_NAME: _read}
+    "EmbedLayerNormalization",
+    [for_runtime("EmbedLayerNormalization")],
+    foreign={_NAME: _infer},
+    readers={_NAME: _read},
 )

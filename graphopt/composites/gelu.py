@@ -10,12 +10,15 @@ import onnx_ir as ir
 
 from graphopt.composites.common.composite import (
     CANONICAL,
+    RUNTIME_DOMAIN,
     Call,
     Composite,
     Spelling,
     number_like,
     require_only,
+    runtime_operator,
 )
+from graphopt.composites.common.targets import ONNX_RUNTIME
 from graphopt.ir.analysis.ops.network import like_input
 from graphopt.ir.building.factory import NodeFactory
 from graphopt.ir.nodes import COMPOSITE_DOMAIN
@@ -40,12 +43,26 @@ def _read(b: NodeFactory, node: ir.Node) -> Sequence[ir.Value]:
     return GELU.make(b, Call([x], {"approximate": form}), COMPOSITE_DOMAIN)
 
 
+def _for_runtime(b: NodeFactory, call: Call) -> Sequence[ir.Value]:
+    name = (
+        "FastGelu"
+        if call.attr("approximate") == "tanh"
+        else "BiasGelu"
+        if call.optional(1)
+        else "Gelu"
+    )
+    return runtime_operator(b, name, Call(call.inputs, {}))
+
+
+_RUNTIME = Spelling(targets=[ONNX_RUNTIME], domain=RUNTIME_DOMAIN, write=_for_runtime)
 _FOREIGN = [f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu")]
 GELU = Composite(
     "Gelu",
-    [Spelling(since=20), CANONICAL],
+    [Spelling(since=20), _RUNTIME, CANONICAL],
     like_input,
     _written_out,
     foreign=dict.fromkeys(_FOREIGN, like_input),
     readers=dict.fromkeys(_FOREIGN, _read),
 )
+BIAS_GELU = Composite("BiasGelu", [_RUNTIME])
+"""It adds its second input first."""

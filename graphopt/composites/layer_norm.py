@@ -10,7 +10,14 @@ from functools import partial
 
 import onnx_ir as ir
 
-from graphopt.composites.common.composite import CANONICAL, Call, Composite, Spelling, require_only
+from graphopt.composites.common.composite import (
+    CANONICAL,
+    Call,
+    Composite,
+    Spelling,
+    for_runtime,
+    require_only,
+)
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.analysis.forms import normalize_axis
 from graphopt.ir.analysis.registry import Result
@@ -97,3 +104,4 @@ RMS_NORM = Composite(
     foreign={_SIMPLIFIED_SKIP: _infer_skip, **dict.fromkeys(_SIMPLIFIED, _infer)},
     readers={_SIMPLIFIED_SKIP: _read_skip, **dict.fromkeys(_SIMPLIFIED, _read_simplified)},
 )
+SKIP_LAYER_NORM = Composite("SkipLayerNormalization", [for_runtime("SkipLayerNormalization")])

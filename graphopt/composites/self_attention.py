@@ -1,6 +1,6 @@
 """ONNX Runtime's Attention: one projection to query, key and value, and then their attention.
 
-No rule writes one. Its past and its present stack the keys on the values.
+Its past and its present stack the keys on the values.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphopt.composites.attention import multi_head
-from graphopt.composites.common.composite import Call, Composite, require_only
+from graphopt.composites.common.composite import Call, Composite, for_runtime, require_only
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.analysis.registry import Result
 from graphopt.ir.building import spelling
@@ -59,4 +59,6 @@ def _read(b: NodeFactory, node: ir.Node) -> list[ir.Value]:
 
 
 _NAME = "com.microsoft.Attention"
-SELF_ATTENTION = Composite("SelfAttention", [], foreign={_NAME: _infer}, readers={_NAME: _read})
+SELF_ATTENTION = Composite(
+    "SelfAttention", [for_runtime("Attention")], foreign={_NAME: _infer}, readers={_NAME: _read}
+)

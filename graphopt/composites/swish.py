@@ -11,6 +11,7 @@ from graphopt.composites.common.composite import (
     Call,
     Composite,
     Spelling,
+    for_runtime,
     number_like,
     require_only,
 )
@@ -30,6 +31,7 @@ def _read_quick_gelu(b: NodeFactory, node: ir.Node) -> Sequence[ir.Value]:
 
 
 _SPELLINGS = [
+    for_runtime("QuickGelu"),
     Spelling(since=24, until=24),
     Spelling(since=25, targets=()),  # ONNX Runtime cannot run it in these opsets.
     CANONICAL,

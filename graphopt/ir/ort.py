@@ -106,3 +106,12 @@ def loaded_only(model: str | bytes, options: Any) -> Any:
 
     options = options or native.get_default_session_options()
     return native.InferenceSession(options, model, isinstance(model, str), False)
+
+
+@cache
+def runtime_schema(domain: str, op: str) -> Any:
+    """Returns the newest schema of one of ONNX Runtime's own operators, or None."""
+    from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+    found = (x for x in get_all_operator_schema() if (x.domain, x.name) == (domain, op))
+    return max(found, key=lambda schema: schema.since_version, default=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +13,7 @@ from graphopt.ir.nodes import opset_of
 from graphopt.ir.validation import OLDEST_OPSET, require_known_opset
 from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
-from graphopt.passes.engine.passes import Context
+from graphopt.passes.engine.passes import Context, Pass
 from graphopt.passes.engine.trace import Trace
 from graphopt.passes.transforms import cleanup, layout, precision, rewriting
 from graphopt.passes.transforms.foreign import read_foreign
@@ -24,6 +25,8 @@ from graphopt.passes.transforms.opsets.conversion import (
 )
 from graphopt.passes.transforms.user_passes import user_passes
 
+LAST_PASSES = (precision.narrow_floats, cleanup.remove_unused, cleanup.annotate_shapes)
+"""These run again on an optimized model, each time that its precision is lowered."""
 PASSES = (
     cleanup.unlist_weights,
     cleanup.share_weights,
@@ -36,31 +39,31 @@ PASSES = (
     layout.choose_layout,
     rewriting.fuse,
     rewriting.finish,
-    precision.narrow_to_float16,
-    cleanup.remove_unused,
-    cleanup.annotate_shapes,
+    *LAST_PASSES,
 )
 _log = logging.getLogger("graphopt")
 
 
-def optimize_in_place(model: ir.Model, options: Options, trace: Trace | None = None) -> Trace:
+def optimize_in_place(
+    model: ir.Model, options: Options, trace: Trace | None = None, passes: Sequence[Pass] = PASSES
+) -> Trace:
     """The model must be sorted and valid, as the parser leaves it."""
     require_valid(options)
     require_known_opset(model)
     context = Context(model, options, trace or Trace())
-    if reason := _reason_to_leave_alone(model):
-        if options.fp16 or changes_opset(model, options):
+    if reason := reason_to_leave_alone(model):
+        if options.narrowing or changes_opset(model, options):
             raise UnsupportedError(f"the model cannot be converted: {reason}")
         _log.warning("the graph is left as it is: %s", reason)
         return context.trace
-    for name, run, when in PASSES:
+    for name, run, when in passes:
         if when(model, options):
             run(model, context)
             context.trace.ended(name, model)
     return context.trace
 
 
-def _reason_to_leave_alone(model: ir.Model) -> str | None:
+def reason_to_leave_alone(model: ir.Model) -> str | None:
     if extras_of(model).training_info:
         return "its training graphs may read any value and change any weight"
     if 0 < opset_of(model) < OLDEST_OPSET:

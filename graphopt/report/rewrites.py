@@ -13,13 +13,16 @@ from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.notation import amount, counted
 from graphopt.passes.catalog import catalog
 from graphopt.passes.engine.trace import Trace
+from graphopt.precision.lowering import Lowered
 from graphopt.report.markup import Content, Html, bullets, figure, folded, page, table, tag
 from graphopt.report.pictures import picture
 
 _ROWS_IN_A_COLUMN = 6
 
 
-def optimizer_report(title: str, output: str, result: Optimized) -> bytes:
+def optimizer_report(
+    title: str, output: str, result: Optimized, lowered: Lowered | None = None
+) -> bytes:
     before, after, trace = result.before, census_of(result.model), result.trace
     if result.check:
         largest = max((output.relative for output in result.check.outputs), default=0)
@@ -33,7 +36,25 @@ def optimizer_report(title: str, output: str, result: Optimized) -> bytes:
         verdict,
     ]
     sections = rewrite_sections(before, after, trace, result.model) | {"Check": _check(result)}
+    if lowered:
+        error = max((x.error for x in lowered.losses), default=None)
+        size = "not measured" if error is None else f"{error:.2g}"
+        figures.append(figure("Error", size, f"in {lowered.form}; was 0"))
+        sections["Precision"] = _precision(lowered)
     return page(title, f"Written to {output}, in opset {opset_of(result.model)}", figures, sections)
+
+
+def _precision(lowered: Lowered) -> Content:
+    kept = {"their range": lowered.out_of_range, "the error's bound": lowered.sensitive}
+    return [
+        tag("p", lowered.summary()[0]),
+        bullets(list(map(str, lowered.losses))),
+        *(
+            folded(f"Left wide for {why}", bullets(nodes, len(nodes)))
+            for why, nodes in kept.items()
+            if nodes
+        ),
+    ]
 
 
 def nodes_figure(before: Census, after: Census) -> Html:

@@ -45,7 +45,7 @@ class FallbackRunner:
         """What an unknown operator makes has no type until the first run shows it."""
         for port in self.step.model.graph.input:
             if not port.HasField("type"):
-                port.type.CopyFrom(_type_of(feed[port.name]))
+                port.type.CopyFrom(type_of(feed[port.name]))
         subject = listing(sorted({op for op, _ in self.step.reasons}))
         try:
             return _open(self.step.model.SerializeToString(), subject, self._threads)
@@ -53,9 +53,9 @@ class FallbackRunner:
             raise UnsupportedError(f"the weights of {subject} pass 2 GB in one fallback") from None
 
 
-def _type_of(value: Any) -> onnx.TypeProto:
+def type_of(value: Any) -> onnx.TypeProto:
     if isinstance(value, list) and value:
-        return onnx.helper.make_sequence_type_proto(_type_of(value[0]))
+        return onnx.helper.make_sequence_type_proto(type_of(value[0]))
     if not hasattr(value, "dtype"):
         raise UnsupportedError("a value of unknown type passes between two fallbacks")
     return onnx.helper.make_tensor_type_proto(

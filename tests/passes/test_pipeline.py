@@ -8,7 +8,7 @@ import graphopt
 from graphopt.ir.io.serialize import to_proto
 from graphopt.parsers.onnx import read_proto
 from graphopt.passes import pipeline
-from graphopt.passes.engine.options import Options
+from graphopt.passes.engine.options import Narrowing, Options
 from graphopt.passes.engine.passes import model_pass
 from graphopt.passes.pipeline import PASSES, optimize_in_place
 from graphopt.passes.rules import RULES
@@ -169,7 +169,7 @@ def test_the_order_of_the_rules_follows_from_their_families_and_their_lines():
 
 
 def test_every_pass_is_traced_in_its_order():
-    options = Options(opset=21, fp16=True, passes=(lambda _: None,))
+    options = Options(opset=21, narrowing=Narrowing(ir.DataType.FLOAT16), passes=(lambda _: None,))
     trace = optimize_in_place(graphopt.load(MODELS / "convnet.onnx"), options)
     assert trace.passes == [x.name for x in PASSES]
     assert (

@@ -7,7 +7,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from graphopt.accuracy.inputs.generated import InputSpec
-from graphopt.accuracy.verified import Optimized, OptimizeRequest, optimize_verified
+from graphopt.accuracy.verified import Optimized, OptimizeRequest
 from graphopt.cli.common import (
     Reply,
     check_data,
@@ -24,35 +24,45 @@ from graphopt.errors import GraphoptError
 from graphopt.ir.census import by_change, census_of
 from graphopt.ir.nodes import opset_of
 from graphopt.notation import amount, counted
+from graphopt.optimizer import optimize_request
 from graphopt.parsers.source import Source
 from graphopt.passes.engine.options import Options
+from graphopt.precision.lowering import Lowered
+from graphopt.precision.settings import Precision, calibration_files, narrowing_for
 
 _log = logging.getLogger("graphopt")
 
 
 def main(arguments: Namespace) -> Reply:
-    require_distinct(arguments.output, arguments.feed)
+    feeds = (
+        arguments.feed,
+        *(calibration_files(arguments.calibration) if arguments.calibration else ()),
+    )
+    require_distinct(arguments.output, *feeds)
     request = _request(arguments)
-    with reporting(arguments.report, arguments.output, arguments.model, arguments.feed) as page:
-        result = optimize_verified(request)
+    precision = Precision(arguments.quantize, arguments.calibration, arguments.max_error)
+    with reporting(arguments.report, arguments.output, arguments.model, *feeds) as page:
+        result, lowered = optimize_request(request, precision)
         if page:
             from graphopt.report.rewrites import optimizer_report
 
-            page.write(optimizer_report(arguments.model.name, arguments.output.name, result))
+            page.write(
+                optimizer_report(arguments.model.name, arguments.output.name, result, lowered)
+            )
     if arguments.quiet:
         result.warn_if_unchecked()
     defaults = sum(value.is_initializer() for value in result.model.graph.inputs)
     if defaults and not arguments.mutable_initializer:
         weights = counted(defaults, "weight")
         _log.info("the inputs include %s, which no rule may touch without --freeze", weights)
-    return _outcome(arguments, request, result)
+    return _outcome(arguments, request, result, lowered)
 
 
 def _request(arguments: Namespace) -> OptimizeRequest:
     options = Options(
         target=arguments.target,
         opset=arguments.opset,
-        fp16=arguments.fp16,
+        narrowing=narrowing_for(arguments.fp16, arguments.bf16),
         fast_math=arguments.fast_math,
         skip=frozenset(arguments.skip),
     )
@@ -75,7 +85,9 @@ def _request(arguments: Namespace) -> OptimizeRequest:
     return asked
 
 
-def _outcome(arguments: Namespace, request: OptimizeRequest, result: Optimized) -> Reply:
+def _outcome(
+    arguments: Namespace, request: OptimizeRequest, result: Optimized, lowered: Lowered | None
+) -> Reply:
     before, after = result.before, census_of(result.model)
     operators, nodes = by_change(before, after), (before.operators.total(), after.operators.total())
     rows = [
@@ -86,7 +98,8 @@ def _outcome(arguments: Namespace, request: OptimizeRequest, result: Optimized) 
     ]
     unchecked = result.unchecked or "--no-check was given"
     if result.check:
-        verdict = f"{paint('Checked:', 'green')} {result.check}."
+        scope = "before any precision is lost, " if lowered else ""
+        verdict = f"{paint('Checked:', 'green')} {scope}{result.check}."
     else:
         verdict = f"{paint('UNCHECKED:', 'yellow')} {unchecked}"
     if result.check and request.source.tensorflow:
@@ -101,5 +114,24 @@ def _outcome(arguments: Namespace, request: OptimizeRequest, result: Optimized) 
         "rules": dict(result.trace.counts()),
         "left_out": [{"rule": step.rule, "node": step.node} for step in result.left_out],
     }
-    text = f"{table(rows)}\n\n{verdict}\n{wrote(arguments.output, arguments.report)}"
-    return Reply(text, data, is_receipt=True)
+    data["weight_bytes"] = {"before": before.weight_bytes, "after": after.weight_bytes}
+    data["advice"] = advice = _advice(request, result)
+    if lowered:
+        data["precision"] = _precision_data(lowered)
+    notes = [*(lowered.summary() if lowered else ()), *advice]
+    lines = [table(rows), "", verdict, *notes, wrote(arguments.output, arguments.report)]
+    return Reply("\n".join(lines), data, is_receipt=True)
+
+
+def _precision_data(lowered: Lowered) -> dict[str, object]:
+    errors = {x.name: None if x.problem else x.error for x in lowered.losses}
+    wide = {"out_of_range": lowered.out_of_range, "sensitive": lowered.sensitive}
+    return {"form": lowered.form, "measured_on": lowered.feeds or None, "errors": errors, **wide}
+
+
+def _advice(request: OptimizeRequest, result: Optimized) -> list[str]:
+    if request.options.target != "onnx" or "fuse_swish" not in result.trace.counts():
+        return []
+    return [
+        "ONNX Runtime runs Swish slowly. For it, add --target onnxruntime or --skip fuse_swish."
+    ]

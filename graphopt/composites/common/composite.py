@@ -14,6 +14,7 @@ from graphopt.ir.analysis.registry import Inference
 from graphopt.ir.building.factory import NodeFactory, Refusal, known
 from graphopt.ir.nodes import COMPOSITE_DOMAIN, attrs, use_count
 
+RUNTIME_DOMAIN = "com.microsoft"
 _ANY_LATER = 1 << 16
 
 
@@ -54,6 +55,23 @@ def require_only(node: ir.Node, attributes: Collection[str], inputs: Collection[
     for place, value in enumerate(node.inputs):
         if value is not None and place not in inputs:
             raise Refusal(f"its input {place} is not handled")
+
+
+def runtime_operator(b: NodeFactory, op: str, call: Call) -> Sequence[ir.Value]:
+    """Makes one of ONNX Runtime's own operators."""
+    b.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+    return b.make(
+        op, call.inputs, dict(call.attributes), domain=RUNTIME_DOMAIN, outputs=call.outputs
+    )
+
+
+def for_runtime(op: str) -> Spelling:
+    """Returns the spelling as an operator of ONNX Runtime's that takes the call as it is."""
+    return Spelling(
+        targets=[ONNX_RUNTIME],
+        domain=RUNTIME_DOMAIN,
+        write=lambda b, call: runtime_operator(b, op, call),
+    )
 
 
 def same_call(_: NodeFactory, node: ir.Node) -> Call:

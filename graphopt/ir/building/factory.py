@@ -110,10 +110,12 @@ class NodeFactory:
         with np.errstate(over="ignore"):
             return self.weight(ir.Tensor(np.array(values).astype(dtype.numpy()), dtype))
 
-    def weight(self, tensor: Tensor, stem: str | None = None) -> ir.Value:
-        """Makes an initializer of the current graph. Small equal ones are shared."""
-        key = small_tensor_key(tensor)
-        if key is not None and (known := self._constants.get((self.graph, key))):
+    def weight(
+        self, tensor: Tensor, stem: str | None = None, graph: ir.Graph | None = None
+    ) -> ir.Value:
+        """Makes an initializer, by default of the current graph. Small equal ones are shared."""
+        key, graph = small_tensor_key(tensor), self.graph if graph is None else graph
+        if key is not None and (known := self._constants.get((graph, key))):
             return known
         value = ir.Value(
             name=self.names.fresh(stem or "const"),
@@ -121,9 +123,9 @@ class NodeFactory:
             shape=ir.Shape(dims_of(tensor)),
             const_value=tensor,
         )
-        self.graph.register_initializer(value)
+        graph.register_initializer(value)
         if key is not None:
-            self._constants[self.graph, key] = value
+            self._constants[graph, key] = value
         return value
 
     def has_op(self, op_type: str) -> bool:

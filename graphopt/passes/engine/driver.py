@@ -45,7 +45,7 @@ _log = logging.getLogger("graphopt")
 class Driver:
     def __init__(self, builder: Builder, options: Options, trace: Trace) -> None:
         self._b, self._options, self._trace = builder, options, trace
-        may_round = options.fast_math or options.fp16 or builder.policy.target.generates_kernels
+        may_round = options.fast_math or builder.policy.target.generates_kernels
         self._keeps_bits = not may_round and builder.quantizes_dynamically
         self._rules: list[Rule] = []
         self._by_op: dict[str, list[Rule]] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,11 +16,21 @@ Site = tuple[str, str]
 """This is one rewrite: the rule's name, and the name of the value at which it fires."""
 
 
+class Narrowing(NamedTuple):
+    """This asks for float32 arithmetic to become `dtype`, but for what measuring has ruled out."""
+
+    dtype: ir.DataType
+    wide_values: frozenset[str] = frozenset()
+    """The type cannot hold these, so no node that reads or makes one is converted."""
+    wide_nodes: frozenset[str] = frozenset()
+    """These go by the name of their first output."""
+
+
 @dataclass(frozen=True)
 class Options:
     target: TargetName = "onnx"
     opset: int | None = None
-    fp16: bool = False
+    narrowing: Narrowing | None = None
     fast_math: bool = False
     rules: tuple[Rule, ...] = ()
     """The user's rules are tried after the built-in ones."""

@@ -38,6 +38,8 @@ class Trace:
     """If this is a dict, it gets each rule's first rewrite."""
     passes: list[str] = field(default_factory=list)
     dump: Dump | None = None
+    narrowed: list[str] = field(default_factory=list)
+    """The nodes that were given a narrow type go here by their first outputs."""
 
     def ended(self, name: str, model: ir.Model) -> None:
         """Records that the pass of that name has run."""

@@ -14,7 +14,6 @@ from graphopt.composites.attention import (
     ATTENTION,
     CACHE,
     GROUPS,
-    MASK,
     SELECT,
     VISIBLE,
     WIDEST_HEAD,
@@ -86,8 +85,6 @@ def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
         return None
     if refusal := _unfit(b, found):
         return refusal
-    if (found.masks or found.selects) and not _takes(b, MASK):
-        return Decline("the target's operator is no faster with a mask")
     if found.selects and not _takes(b, SELECT) and (refusal := _do_without_selects(b, found)):
         return refusal
     if b.rank(value) == 3:

@@ -1,136 +1,126 @@
-"""Converts float32 arithmetic to float16, except where its range would not do.
-
-Inputs and outputs keep their types. A value that may be very large or very small stays in float32,
-as does all that is computed from it, until an operator brings it back into range.
-"""
+"""Converts float32 arithmetic to float16 or bfloat16. Inputs and outputs keep their types."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.analysis.facts import RESHAPES
 from graphopt.ir.building.editing import take_over
-from graphopt.ir.io.weights import derive, dims_of
-from graphopt.ir.nodes import attr, is_random, made_by, op_of, present, schema_of, subgraphs
-from graphopt.ir.op_families import QUANTIZERS, REDUCTIONS
+from graphopt.ir.dtypes import FLOAT
+from graphopt.ir.io.weights import SMALL_BYTES, derive, dims_of
+from graphopt.ir.nodes import (
+    attr,
+    is_random,
+    made_by,
+    op_of,
+    present,
+    schema_of,
+    subgraphs,
+    use_count,
+)
+from graphopt.ir.ort import runtime_schema
 from graphopt.passes.engine.builder import Builder
+from graphopt.passes.engine.options import Narrowing
 from graphopt.passes.engine.passes import Context, model_pass
+from graphopt.passes.patterns.ranges import Ranges
 from graphopt.passes.rules import RULES
 
-_FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_LIMITS = np.finfo(np.float16)
-_GROWS = (REDUCTIONS - {"ReduceMax", "ReduceMean", "ReduceMin"}) | {
-    *("Cosh", "CumProd", "CumSum", "Exp", "Expm1", "Pow", "Range", "Reciprocal", "Sinh", "Tan"),
-}
-_BRINGS_BACK = frozenset(
-    {"Cos", "Erf", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
-    | {"Attention", "GroupNormalization", "LayerNormalization", "RMSNormalization"}
-)
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # Rounding their input changes more than the last digits of their result, or they make their type.
-_ALWAYS_FULL = QUANTIZERS | {
-    *("Cast", "Ceil", "Constant", "ConstantOfShape", "EyeLike", "Floor", "GridSample", "Log"),
-    *("Mod", "NonMaxSuppression", "OneHot", "RoiAlign", "Round"),
+_ALWAYS_FULL = {
+    *("Cast", "Ceil", "Constant", "ConstantOfShape", "DynamicQuantizeLinear", "EyeLike", "Floor"),
+    *("Log", "Mod", "NonMaxSuppression", "OneHot", "QuantizeLinear", "Round"),
+    *("GridSample", "RoiAlign", "ScatterElements", "ScatterND"),
 }
-
-
 _CLEAN_UPS = ("cast_chain", "same_type", "common_subexpression", "fold_constants")
 
 
-@model_pass(lambda _, options: options.fp16)
-def narrow_to_float16(model: ir.Model, context: Context) -> None:
-    _Converter(context.builder).convert(model.graph)
+@model_pass(lambda _, options: options.narrowing)
+def narrow_floats(model: ir.Model, context: Context) -> None:
+    assert context.options.narrowing is not None
+    context.builder.facts.infer_graph(model.graph)
+    converter = _Converter(context.builder, context.options.narrowing)
+    converter.convert(model.graph)
+    converter.store_once()
+    context.trace.narrowed = converter.narrowed
     context.forget_facts()
     context.driver().run(RULES[x] for x in _CLEAN_UPS if x not in context.options.skip)
 
 
 class _Converter:
-    def __init__(self, b: Builder) -> None:
-        self._b = b
-        self._wide: set[ir.Value] = set()
-        """These are values whose range float16 may not hold."""
-        self._halves: dict[ir.Value, ir.Value] = {}
-        self._fits: dict[ir.Value, bool] = {}
+    def __init__(self, b: Builder, narrowing: Narrowing) -> None:
+        self._b, self._narrowing, self._dtype = b, narrowing, narrowing.dtype
+        self._ranges = Ranges(b.model.graph, b.facts, narrowing.dtype)
+        self._halves: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+        self.narrowed: list[str] = []
 
     def convert(self, graph: ir.Graph) -> None:
-        """Each converted node is followed by a Cast back, which goes if nothing needs it."""
-        for node in list(graph):
+        """All is decided first, on the graph as it is."""
+        chosen: list[tuple[ir.Node, list[int]]] = []
+        self._choose(graph, chosen)
+        for node, slots in chosen:
+            self.narrowed.append(node.outputs[0].name or "")
+            self._narrow(node, slots)
+
+    def _choose(self, graph: ir.Graph, chosen: list[tuple[ir.Node, list[int]]]) -> None:
+        _, wide_values, wide_nodes = self._narrowing
+        for node in graph:
             for body in subgraphs(node):
-                self.convert(body)
+                self._choose(body, chosen)
             slots = self._float_slots(node)
-            wide = self._is_wide(node, [node.inputs[index] for index in slots])
-            if wide and op_of(node) not in _BRINGS_BACK and not self._normalises(node):
-                self._wide.update(node.outputs)
-            if slots and not wide and op_of(node) not in _ALWAYS_FULL:
-                self._narrow(node, slots)
+            inputs = [x for place, x in enumerate(node.inputs) if x and place in slots]
+            if self._ranges.must_stay_wide(node, inputs) or not slots or self._is_always_full(node):
+                continue
+            is_measured_wide = any(x.name in wide_values for x in (*inputs, *node.outputs))
+            if not is_measured_wide and node.outputs[0].name not in wide_nodes:
+                chosen.append((node, slots))
+
+    def _is_always_full(self, node: ir.Node) -> bool:
+        """Runtimes fuse a float32 layer between quantizers into one on integers."""
+
+        def is_quantized_at_run_time(node: ir.Node | None) -> bool:
+            codes = node.inputs[0] if node and op_of(node) == "DequantizeLinear" else None
+            return codes is not None and self._b.facts.tensor(codes) is None
+
+        if op_of(node).startswith("Scatter") and attr(node, "reduction", "none") == "none":
+            return False
+        neighbours = node, *(made_by(x, "DequantizeLinear") for x in node.inputs)
+        is_fixed = op_of(node) in _ALWAYS_FULL or "output_dtype" in node.attributes
+        readers = node.outputs[0].consumers() if op_of(node) == "DequantizeLinear" else ()
+        return (
+            is_fixed
+            or any(map(is_quantized_at_run_time, neighbours))
+            or any(map(self._is_always_full, readers))
+        )
 
     def _float_slots(self, node: ir.Node) -> list[int]:
-        """Returns the float32 inputs that may be float16, if every float32 output then follows."""
+        """Returns the float32 inputs that may be narrow, if every float32 output then follows."""
         b = self._b
-        schema: Any = schema_of(node.op_type, b.opset)
-        if node.domain or not b.facts.is_standard(node) or subgraphs(node) or is_random(node):
+        if not b.facts.is_understood(node) or subgraphs(node) or is_random(node):
             return []
-        allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+        schema = None if node.domain else schema_of(node.op_type, b.opset)
+        if (found := schema or runtime_schema(node.domain, node.op_type)) is None:
+            return []
+        allowed = {c.type_param_str: c.allowed_type_strs for c in found.type_constraints}
 
-        def kinds(values: Any, formals: Any) -> dict[int, str]:
-            last = len(formals) - 1
-            return {
-                i: formals[min(i, last)].type_str
-                for i, v in enumerate(values)
-                if b.dtype(v) == _FULL
-            }
+        def kinds(values: Sequence[ir.Value | None], formals: Sequence[Any]) -> dict[int, str]:
+            names = [x.type_str if schema else x.typeStr for x in formals]
+            given = (
+                place for place, x in enumerate(values) if x and x.name and b.dtype(x) == FLOAT
+            )
+            return {place: names[min(place, len(names) - 1)] for place in given}
 
-        inputs = {
-            i: kind
-            for i, kind in kinds(node.inputs, schema.inputs).items()
-            if "tensor(float16)" in allowed.get(kind, ())
-        }
-        follow = set(kinds(node.outputs, schema.outputs).values()) <= set(inputs.values())
+        wanted = f"tensor({self._dtype.name.lower()})"
+        inputs = kinds(node.inputs, found.inputs)
+        inputs = {place: kind for place, kind in inputs.items() if wanted in allowed.get(kind, ())}
+        follow = set(kinds(node.outputs, found.outputs).values()) <= set(inputs.values())
         typed = all(b.dtype(v) is not None for v in (*present(node), *node.outputs) if v.name)
         return list(inputs) if follow and typed else []
 
-    def _is_wide(self, node: ir.Node, inputs: list[ir.Value | None]) -> bool:
-        op = op_of(node)
-        if op == "Cast":
-            source = self._b.dtype(node.inputs[0])
-            return source is None or source.bitwidth > 16 or node.inputs[0] in self._wide
-        if op == "ConstantOfShape":
-            return attr(node, "value") is not None and not _fits(attr(node, "value").numpy())
-        if op == "DynamicQuantizeLinear":
-            return True  # Its scale is multiplied by others as small.
-        if op in _GROWS or (op == "Mul" and node.inputs[0] is node.inputs[1]):
-            return True
-        if not all(self._constant_fits(value) for value in inputs if value):
-            return True
-        return op not in _PRODUCTS and any(value in self._wide for value in inputs)
-
-    def _normalises(self, node: ir.Node) -> bool:
-        """Says whether the node divides by a root, as a written-out norm does, or weighs an
-        ordinary value.
-        """
-        op = op_of(node)
-        if op == "Div":
-            return made_by(node.inputs[1], "Sqrt", "ReduceL2", "ReduceSum") is not None
-        weighs = any(
-            made_by(value, "Cast", "Reciprocal", *RESHAPES)
-            for value in node.inputs
-            if value in self._wide
-        )
-        ordinary = [
-            v for v in node.inputs if v not in self._wide and self._b.facts.tensor(v) is None
-        ]
-        return op == "Mul" and weighs and bool(ordinary)
-
-    def _constant_fits(self, value: ir.Value) -> bool:
-        if value not in self._fits:
-            array = self._b.array(value)
-            self._fits[value] = array is None or _fits(array)
-        return self._fits[value]
-
     def _narrow(self, node: ir.Node, slots: list[int]) -> None:
+        """Each converted node is followed by a Cast back, which goes if nothing needs it."""
         b, graph = self._b, node.graph
         assert graph is not None
         b.node = node
@@ -138,32 +128,33 @@ class _Converter:
             node.replace_input_with(index, self._half_of(node.inputs[index], graph))  # type: ignore[arg-type]
         graph.insert_before(node, b.new_nodes)
         b.new_nodes = []
-        for output in [value for value in node.outputs if b.dtype(value) == _FULL]:
-            full = b.Cast(output, to=_FULL.value)
+        for output in [value for value in node.outputs if value.name and b.dtype(value) == FLOAT]:
+            full = b.Cast(output, to=FLOAT.value)
             take_over(output, full, name=True)
             b.new_nodes[-1].replace_input_with(0, output)  # It was a reader too.
-            output.type = ir.TensorType(_HALF)
-            self._halves[full] = output
+            output.type = ir.TensorType(self._dtype)
+            self._halves[full, None] = output
         graph.insert_after(node, b.new_nodes)
         b.new_nodes = []
 
     def _half_of(self, value: ir.Value, graph: ir.Graph) -> ir.Value:
-        known = self._halves.get(value)
-        if known is not None and known.graph in (graph, value.graph):
+        """A weight's copy lies in the weight's own graph, where every body can read it."""
+        if known := self._halves.get((value, None)) or self._halves.get((value, graph)):
             return known
         b, tensor = self._b, self._b.facts.tensor(value)
         if tensor is None:
-            half = b.Cast(value, to=_HALF.value)
-        else:
-            half = b.weight(derive(np.asarray, [tensor], _HALF, dims_of(tensor)), value.name)
-        self._halves[value] = half
+            half = self._halves[value, graph] = b.Cast(value, to=self._dtype.value)
+            return half
+        narrow = derive(np.asarray, [tensor], self._dtype, dims_of(tensor))
+        half = self._halves[value, None] = b.weight(narrow, value.name, value.graph)
         return half
 
-
-def _fits(array: np.ndarray) -> bool:
-    """Says whether float16 holds the largest finite element, and does not flush it towards zero."""
-    largest = max(
-        -array.min(initial=0, where=np.isfinite(array)),
-        array.max(initial=0, where=np.isfinite(array)),
-    )
-    return bool(largest == 0 or _LIMITS.smallest_normal <= largest <= _LIMITS.max)
+    def store_once(self) -> None:
+        """A weight that a wide node still reads is cast during the run, and not stored twice."""
+        b = self._b
+        for (value, _), half in self._halves.items():
+            is_copy = half.const_value is not None and half.const_value.nbytes > SMALL_BYTES
+            if is_copy and use_count(value) and value.is_initializer() and value.graph is not None:
+                half.replace_all_uses_with(b.Cast(value, to=self._dtype.value))
+                value.graph.insert_before(value.graph[0], b.new_nodes)
+                b.new_nodes = []

@@ -1,0 +1,1 @@
+"""Trades accuracy for size and speed, and measures what that costs."""

@@ -1,0 +1,1 @@
+"""Stores weights in few bits, and has layers compute on few bits."""

@@ -1,0 +1,113 @@
+"""Fits a layer's codes and bias, so that its results are nearest to the float model's."""
+
+from __future__ import annotations
+
+import tempfile
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphopt.ir.io.weights import SMALL_BYTES, Array, FileTensor, Tensor, WeightFile
+from graphopt.precision.quantization import rounding
+from graphopt.precision.quantization.modes import Grid
+
+_LONGEST_COMPENSATED = 1 << 14
+_DAMPING, _DISTRUST = 0.01, 0.1
+
+
+class Seen(NamedTuple):
+    """These are a layer's inputs, as [row, group, column]."""
+
+    exact: Array
+    """The float model has these."""
+    given: Array
+    """The quantized one has these in their place, with the errors of all that comes before."""
+
+
+class Codes(NamedTuple):
+    """The codes have a row for each output, and a byte each. Their steps are [row, block]."""
+
+    grid: Grid
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+    correction: Array | None
+    """This is to be added to the bias."""
+
+
+class Shelf:
+    """Keeps arrays on disk, so that memory does not grow with the model."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
+        self._numbers = count()
+
+    def keep(self, array: Array) -> Tensor:
+        if array.nbytes <= SMALL_BYTES:
+            return ir.Tensor(np.ascontiguousarray(array))
+        np.ascontiguousarray(array).tofile(
+            path := Path(self._folder.name, str(next(self._numbers)))
+        )
+        return FileTensor(
+            _ShelvedFile(path, self), 0, ir.DataType.from_numpy(array.dtype), array.shape
+        )
+
+
+class _ShelvedFile(WeightFile):
+    def __init__(self, path: Path, shelf: Shelf) -> None:
+        super().__init__(path, hold=False)
+        self._shelf = shelf  # The folder lasts as long as any tensor in it.
+
+
+def fit(
+    matrix: Array,
+    grid: Grid,
+    seen: Seen | None,
+    shelf: Shelf,
+    *,
+    has_bias: bool,
+    least_scale: Array | float = 0,
+) -> Codes:
+    stored, correction, target, gram = ir.DataType.from_numpy(matrix.dtype), None, matrix, None
+    if seen is not None and seen.given.shape[1] == 1 and matrix.shape[1] <= _LONGEST_COMPENSATED:
+        # A bias takes care of the means.
+        exact, given = (x[:, 0] - x[:, 0].mean(0) if has_bias else x[:, 0] for x in seen)
+        gram = _damped_gram(given)
+        if not np.array_equal(exact, given):  # Least squares undoes what it can of earlier errors.
+            drift = given.T @ ((exact - given) @ matrix.T.astype(np.float32))
+            target = matrix + np.linalg.solve(gram, drift).T
+    steps = rounding.weight_steps(
+        target, grid, stored, None if gram is None else gram.diagonal() / gram.max()
+    )
+    steps = steps._replace(scale=np.maximum(steps.scale, np.float32(least_scale)))
+    if gram is None:
+        codes = rounding.nearest_codes(target, steps, grid)
+    else:
+        codes = rounding.compensated_codes(target, steps, grid, gram)
+    if seen is not None and has_bias:
+        correction = _mean_result(matrix, seen.exact) - _mean_result(
+            rounding.decoded(codes, steps, grid), seen.given
+        )
+    byte = np.uint8 if grid.dtype.bitwidth < 8 else grid.dtype.numpy()
+    scales, zeros = (
+        shelf.keep(steps.scale.astype(matrix.dtype)),
+        shelf.keep(steps.zero.astype(byte)),
+    )
+    return Codes(grid, shelf.keep(codes.view(byte)), scales, zeros, correction)
+
+
+def _damped_gram(rows: Array) -> Array:
+    """The fewer rows there are for each column, the less their correlations are believed."""
+    gram = rows.T @ rows
+    own = gram.diagonal()
+    floor = max(_DAMPING * float(np.median(own)), 1e-6 * float(own.max()), 1e-20)
+    gram[np.diag_indices_from(gram)] += own * (_DAMPING + _DISTRUST * len(own) / len(rows)) + floor
+    return gram
+
+
+def _mean_result(matrix: Array, rows: Array) -> Array:
+    groups = matrix.astype(np.float32).reshape(rows.shape[1], -1, matrix.shape[1])
+    return np.einsum("gok,gk->go", groups, rows.mean(0)).reshape(-1)
