@@ -49,8 +49,8 @@ class Ranges:
 
     def _on_the_way_to_places(self, graph: ir.Graph) -> set[ir.Node]:
         """The way back ends at a trained layer, whose own rounding nothing can rely on."""
-        found: set[ir.Node] = set()
-        pending = [x.inputs[_PLACES[op_of(x)]] for x in walk(graph) if op_of(x) in _PLACES]
+        found = {node for node in walk(graph) if op_of(node) in _PLACES}
+        pending = [node.inputs[_PLACES[op_of(node)]] for node in found]
         while pending:
             node = value.producer() if (value := pending.pop()) else None
             if node is not None and node not in found and not self._is_layer(node):

@@ -30,9 +30,8 @@ from graphopt.passes.rules import RULES
 
 # Rounding their input changes more than the last digits of their result, or they make their type.
 _ALWAYS_FULL = {
-    *("Cast", "Ceil", "Constant", "ConstantOfShape", "DynamicQuantizeLinear", "EyeLike", "Floor"),
-    *("Log", "Mod", "NonMaxSuppression", "OneHot", "QuantizeLinear", "Round"),
-    *("GridSample", "RoiAlign", "ScatterElements", "ScatterND"),
+    *("Cast", "Constant", "ConstantOfShape", "DynamicQuantizeLinear", "EyeLike", "Log", "Mod"),
+    *("NonMaxSuppression", "OneHot", "QuantizeLinear", "ScatterElements", "ScatterND"),
 }
 _CLEAN_UPS = ("cast_chain", "same_type", "common_subexpression", "fold_constants")
 

@@ -15,7 +15,7 @@ from graphopt.precision.quantization import rounding
 from graphopt.precision.quantization.modes import Grid
 
 _LONGEST_COMPENSATED = 1 << 14
-_DAMPING, _DISTRUST = 0.01, 0.1
+_DAMPING, _DISTRUST, _DRIFT_DISTRUST = 0.01, 0.3, 4.0
 
 
 class Seen(NamedTuple):
@@ -75,10 +75,11 @@ def fit(
     if seen is not None and seen.given.shape[1] == 1 and matrix.shape[1] <= _LONGEST_COMPENSATED:
         # A bias takes care of the means.
         exact, given = (x[:, 0] - x[:, 0].mean(0) if has_bias else x[:, 0] for x in seen)
-        gram = _damped_gram(given)
+        plain = given.T @ given
+        gram = _damped(plain, len(given), _DISTRUST)
         if not np.array_equal(exact, given):  # Least squares undoes what it can of earlier errors.
             drift = given.T @ ((exact - given) @ matrix.T.astype(np.float32))
-            target = matrix + np.linalg.solve(gram, drift).T
+            target = matrix + np.linalg.solve(_damped(plain, len(given), _DRIFT_DISTRUST), drift).T
     steps = rounding.weight_steps(
         target, grid, stored, None if gram is None else gram.diagonal() / gram.max()
     )
@@ -99,12 +100,12 @@ def fit(
     return Codes(grid, shelf.keep(codes.view(byte)), scales, zeros, correction)
 
 
-def _damped_gram(rows: Array) -> Array:
+def _damped(gram: Array, rows: int, distrust: float) -> Array:
     """The fewer rows there are for each column, the less their correlations are believed."""
-    gram = rows.T @ rows
+    gram = gram.copy()
     own = gram.diagonal()
     floor = max(_DAMPING * float(np.median(own)), 1e-6 * float(own.max()), 1e-20)
-    gram[np.diag_indices_from(gram)] += own * (_DAMPING + _DISTRUST * len(own) / len(rows)) + floor
+    gram[np.diag_indices_from(gram)] += own * (_DAMPING + distrust * len(own) / rows) + floor
     return gram
 
 

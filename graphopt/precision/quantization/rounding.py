@@ -12,6 +12,8 @@ from graphopt.ir.io.weights import Array
 from graphopt.precision.quantization.modes import Grid
 
 _SHRINKS = (1, 0.95, 0.9, 0.85, 0.8)
+_CLIPPING_COST = 30
+"""Rounding errors mostly cancel in a sum. Clipping errors do not, and large values matter most."""
 _CHUNK, _PANEL, _MOST_SAMPLED = 1 << 18, 64, 1 << 18
 
 
@@ -56,11 +58,11 @@ def activation_steps(values: Sequence[Array], grid: Grid) -> Steps:
     strides = [parts[0].size // _MOST_SAMPLED | 1, stride]
 
     def error(low: Array, high: Array) -> float:
-        steps, samples = spanning(low, high, grid), (x[::n] for x, n in zip(parts, strides))
-        return sum(
-            n * float(np.square(snapped(x, steps, grid) - x).sum())
-            for x, n in zip(samples, strides)
-        )
+        steps, total = spanning(low, high, grid), 0.0
+        for part, stride in zip(parts, strides):
+            squares = np.square(snapped(x := part[::stride], steps, grid) - x)
+            total += stride * float(np.where((x < low) | (x > high), _CLIPPING_COST, 1) @ squares)
+        return total
 
     shares = np.geomspace(1, 0.25, 13, dtype=np.float32)
     high = min(ends[1] * shares, key=lambda x: error(ends[0], x))
