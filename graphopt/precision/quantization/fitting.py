@@ -16,6 +16,7 @@ from graphopt.precision.quantization.modes import Grid
 
 _LONGEST_COMPENSATED = 1 << 14
 _DAMPING, _DISTRUST, _DRIFT_DISTRUST = 0.01, 0.3, 4.0
+_SYSTEMATIC, _TRIED_OUTPUTS = 0.97, 256
 
 
 class Seen(NamedTuple):
@@ -75,11 +76,15 @@ def fit(
     if seen is not None and seen.given.shape[1] == 1 and matrix.shape[1] <= _LONGEST_COMPENSATED:
         # A bias takes care of the means.
         exact, given = (x[:, 0] - x[:, 0].mean(0) if has_bias else x[:, 0] for x in seen)
-        plain = given.T @ given
-        gram = _damped(plain, len(given), _DISTRUST)
-        if not np.array_equal(exact, given):  # Least squares undoes what it can of earlier errors.
-            drift = given.T @ ((exact - given) @ matrix.T.astype(np.float32))
-            target = matrix + np.linalg.solve(_damped(plain, len(given), _DRIFT_DISTRUST), drift).T
+        halves = np.array_split(given, 2)
+        grams = [x.T @ x for x in halves]
+        gram = _damped(sum(grams), len(given), _DISTRUST)
+        drift = (exact - given) @ matrix.T.astype(np.float32)
+        if _is_systematic(drift, halves, grams[0]):
+            undoing = np.linalg.solve(
+                _damped(sum(grams), len(given), _DRIFT_DISTRUST), given.T @ drift
+            )
+            target = matrix + undoing.T
     steps = rounding.weight_steps(
         target, grid, stored, None if gram is None else gram.diagonal() / gram.max()
     )
@@ -98,6 +103,19 @@ def fit(
         shelf.keep(steps.zero.astype(byte)),
     )
     return Codes(grid, shelf.keep(codes.view(byte)), scales, zeros, correction)
+
+
+def _is_systematic(drift: Array, halves: list[Array], first_gram: Array) -> bool:
+    """Says whether least squares, fitted to half of the rows, undoes the drift of the others too.
+
+    Where the earlier layers' errors are mere noise, it would only learn the feeds by heart.
+    """
+    if not drift.any() or len(drift) < 2:
+        return False
+    known, held_out = np.array_split(drift[:, :: drift.shape[1] // _TRIED_OUTPUTS + 1], 2)
+    undoing = np.linalg.solve(_damped(first_gram, len(known), _DRIFT_DISTRUST), halves[0].T @ known)
+    left = np.square(held_out - halves[1] @ undoing).sum() / np.square(held_out).sum()
+    return bool(left < _SYSTEMATIC)
 
 
 def _damped(gram: Array, rows: int, distrust: float) -> Array:

@@ -53,6 +53,12 @@ class Layer:
         first, *others = dims_of(self.tensor)
         return (first, math.prod(others)) if self.outputs_first else (others[0], first)
 
+    @property
+    def scales_by_token(self) -> bool:
+        """A transformer's down projection meets a few tokens that are far larger than the rest."""
+        outputs, depth = self.shape
+        return not (self.is_conv or self.is_table) and depth >= 2 * outputs
+
     def matrix(self) -> Array:
         array = self.tensor.numpy()
         return array.reshape(len(array), -1) if self.outputs_first else array.T

@@ -153,11 +153,12 @@ class Quantizer:
         if [x.shape for x in given] != [x.shape for x in exact]:  # An error has changed a length.
             exact = given
         grid, steps = self._mode.activations, self._rounded.get(layer.input)
-        if grid and (steps or not (layer.is_conv or self._mode.is_static)):
-            ranges = (
-                steps or rounding.spanning(x.min(initial=0), x.max(initial=0), grid) for x in given
-            )
-            given = [rounding.snapped(x, own, grid) for x, own in zip(given, ranges)]
+        if grid and steps:
+            given = [rounding.snapped(x, steps, grid) for x in given]
+        elif grid and not (layer.is_conv or self._mode.is_static):
+            given = [
+                rounding.snapped_at_run_time(x, grid, by_token=layer.scales_by_token) for x in given
+            ]
         rows = [
             x for x in map(layer.rows, (exact, given)) if x is not None and np.isfinite(x).all()
         ]

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from graphopt.ir.io.weights import Array
 from graphopt.precision.quantization.modes import Grid
 
+LEAST_TOKEN = 1e-30
 _SHRINKS = (1, 0.95, 0.9, 0.85, 0.8)
 _CLIPPING_COST = 30
 """Rounding errors mostly cancel in a sum. Clipping errors do not, and large values matter most."""
@@ -43,6 +44,13 @@ def spanning(low: Array, high: Array, grid: Grid, stored: ir.DataType = ir.DataT
     scale = np.maximum(scale, max(float(stored.tiny * stored.eps), 1e-20))
     scale = scale.astype(stored.numpy()).astype(np.float32)
     return Steps(scale, np.rint(-low / scale).clip(0, grid.most) * grid.has_zero)
+
+
+def snapped_at_run_time(x: Array, grid: Grid, *, by_token: bool) -> Array:
+    """Returns what is left of `x` when its own range gives the steps."""
+    sizes = abs(x).max(-1, keepdims=True, initial=LEAST_TOKEN) if by_token else 1
+    x = x / sizes
+    return snapped(x, spanning(x.min(initial=0), x.max(initial=0), grid), grid) * sizes
 
 
 def activation_steps(values: Sequence[Array], grid: Grid) -> Steps:

@@ -36,6 +36,7 @@ from graphopt.precision.quantization.modes import Mode
 from graphopt.precision.quantization.stream import Stream
 
 _STRENGTHS = np.linspace(0, 1, 11)
+_MOST_TOKENS = 256
 _WORTH_A_NODE = 0.6
 """A Mul of its own must cut the squared error to this share."""
 _PASS_SCALES_ON = ("Add", "LeakyRelu", "MaxPool", "Relu")
@@ -53,7 +54,7 @@ class _Channels(NamedTuple):
 
 
 class _Spread(NamedTuple):
-    """The ends are [feed, channel], and the mean square is by channel."""
+    """The ends are [feed or token, channel], and the mean square is by channel."""
 
     lows: Array
     highs: Array
@@ -65,10 +66,12 @@ def smooth(model: ir.Model, mode: Mode, feeds: Sequence[Feed]) -> None:
     layers = {x.node: x for x in find_layers(model, b.facts) if _can_take_scales(x, model)}
     groups = [*_of_products(b, layers), *(_of_convolutions(b, layers) if mode.is_static else ())]
     axes = {x: 1 if group.readers[0].is_conv else -1 for group in groups for x in group.values}
+    by_token = {x.input for x in layers.values() if x.scales_by_token and not mode.is_static}
     stream, spreads = Stream(model, feeds), dict[ir.Value, _Spread]()
     for value in (x for x in defined_values(model.graph) if x in axes):
         progress.report("measuring activations", len(spreads), len(axes))
-        spreads[value] = _spread([np.moveaxis(x, axes[value], -1) for x in stream[value]])
+        inputs = [np.moveaxis(x, axes[value], -1) for x in stream[value]]
+        spreads[value] = _spread(inputs, by_token=value in by_token)
     for group, (scales, share) in [(x, _scales(x, spreads, mode)) for x in groups]:
         if share < (1 if group.factors else _WORTH_A_NODE):
             _apply(b, group, scales)
@@ -131,9 +134,12 @@ def _of_convolutions(b: NodeFactory, layers: Mapping[ir.Node, Layer]) -> Iterato
             yield group
 
 
-def _spread(inputs: list[Array]) -> _Spread:
+def _spread(inputs: list[Array], *, by_token: bool) -> _Spread:
     rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
     lows, highs = (np.stack([end(x, 0, initial=0) for x in rows]) for end in (np.min, np.max))
+    if by_token:  # Each row then has a range of its own, which is symmetric.
+        every = np.concatenate(rows)
+        lows = -(highs := abs(every[:: len(every) // _MOST_TOKENS + 1])) if len(every) else lows
     return _Spread(lows, highs, np.mean([np.square(x).sum(0) / max(len(x), 1) for x in rows], 0))
 
 

@@ -17,7 +17,7 @@ from graphopt.ir.symbolic.polynomial import ceil_div
 from graphopt.precision.quantization.fitting import Codes
 from graphopt.precision.quantization.layers import Layer
 from graphopt.precision.quantization.modes import Grid
-from graphopt.precision.quantization.rounding import Steps
+from graphopt.precision.quantization.rounding import LEAST_TOKEN, Steps
 
 _MICROSOFT = "com.microsoft"
 _UINT8 = ir.DataType.UINT8
@@ -99,9 +99,17 @@ class Writer:
         b.node = layer.node
         weight = self._as_weight(layer, "codes", codes.codes)
         weight = b.Transpose(weight, perm=[1, 0]) if layer.outputs_first else weight
-        x, scale, zero = b.make("DynamicQuantizeLinear", [layer.input], {}, outputs=3)
+        x, sizes = layer.input, None
+        if layer.scales_by_token:
+            highest, lowest = (
+                spelling.with_axes(b, f"Reduce{end}", x, [-1]) for end in ("Max", "Min")
+            )
+            sizes = b.Max(highest, b.Neg(lowest), b.constant(LEAST_TOKEN, FLOAT))
+            x = b.Mul(x, b.Reciprocal(sizes))
+        x, scale, zero = b.make("DynamicQuantizeLinear", [x], {}, outputs=3)
         total = b.Cast(b.MatMulInteger(x, weight, zero), to=FLOAT.value)
-        self._replace(b.Mul(total, b.Mul(scale, self._scales(layer, codes))))
+        result = b.Mul(total, b.Mul(scale, self._scales(layer, codes)))
+        self._replace(b.Mul(result, sizes) if sizes else result)
 
     def use_packed(self, layer: Layer, codes: Codes) -> None:
         """Writes MatMulNBits or GatherBlockQuantized. A tied weight serves both."""
