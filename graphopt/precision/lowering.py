@@ -10,13 +10,16 @@ import onnx_ir as ir
 from graphopt import progress
 from graphopt.accuracy.inputs.cases import Feed
 from graphopt.errors import GraphoptError, MismatchError, listing
-from graphopt.ir.nodes import describe, walk
+from graphopt.ir.nodes import describe, opset_of, walk
+from graphopt.ir.validation import takes
 from graphopt.passes.engine.options import Narrowing, Options
 from graphopt.precision.loss import Loss, Meter, failure_to_run
 from graphopt.precision.narrowing import USUAL_BOUNDS, measured, narrowed
 from graphopt.precision.quantization.modes import MODES
 from graphopt.precision.quantizing import quantized
 from graphopt.precision.settings import Precision
+
+_LAYERS = {"Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 
 
 @dataclass
@@ -33,6 +36,9 @@ class Lowered:
     sensitive: list[str] = field(default_factory=list)
     """These nodes stay wide so that the error is within its bound."""
 
+    untyped: list[str] = field(default_factory=list)
+    """These operators with weights do not take the narrow type in the model's opset."""
+
     def summary(self) -> list[str]:
         worst = sorted(self.losses, key=lambda loss: -loss.error)
         figures = (
@@ -41,8 +47,10 @@ class Lowered:
             else "the error was not measured"
         )
         kept = {"their range": self.out_of_range, "the error's bound": self.sensitive}
+        lacking = f"In opset {opset_of(self.model)}, {listing(self.untyped)} cannot take that type."
         return [
             f"In {self.form}: {figures}.",
+            *([lacking] if self.untyped else []),
             *(f"Left wide for {why}: {listing(nodes)}." for why, nodes in kept.items() if nodes),
         ]
 
@@ -87,6 +95,8 @@ def _narrow(
     model = result.model
     narrowing = measured(model, options, dtype, meter, bound) if meter else Narrowing(dtype)
     result.model, converted = narrowed(model, options, narrowing)
+    layers = {node.op_type for node in walk(model.graph) if not node.domain} & _LAYERS
+    result.untyped = [op for op in sorted(layers) if not takes(op, opset_of(model), (dtype, dtype))]
     if narrowing != Narrowing(dtype):
         kept = set(narrowed(model, options, Narrowing(dtype))[1]).difference(converted)
         for node in (x for x in walk(model.graph) if x.outputs and x.outputs[0].name in kept):

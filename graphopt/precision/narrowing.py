@@ -18,6 +18,7 @@ from graphopt.ir.building.factory import NodeFactory
 from graphopt.ir.dtypes import FLOAT
 from graphopt.ir.io.extras import copy_model
 from graphopt.ir.io.weights import weight_bytes
+from graphopt.ir.nodes import all_nodes
 from graphopt.passes.engine.options import Narrowing, Options
 from graphopt.passes.patterns.ranges import holds
 from graphopt.passes.pipeline import LAST_PASSES, optimize_in_place
@@ -28,6 +29,7 @@ USUAL_BOUNDS = {ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 8e-2}
 _HEADROOM = 4
 """Other inputs may make a value this many times larger than the feeds did."""
 _BYTES_TO_TRY, _FEWEST_TRIALS, _MOST_TRIALS = 8 << 30, 16, 128
+_BYTES_LIKE_A_NODE = 1 << 17
 
 
 def narrowed(model: ir.Model, options: Options, narrowing: Narrowing) -> tuple[ir.Model, list[str]]:
@@ -61,7 +63,8 @@ def measured(
 
 def trials_for(model: ir.Model) -> int:
     """A count, unlike a time, gives the same result on every machine."""
-    return min(max(_BYTES_TO_TRY // max(weight_bytes(model), 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    cost = weight_bytes(model) + _BYTES_LIKE_A_NODE * sum(1 for _ in all_nodes(model))
+    return min(max(_BYTES_TO_TRY // max(cost, 1), _FEWEST_TRIALS), _MOST_TRIALS)
 
 
 def _peaks(model: ir.Model, feeds: Sequence[Feed]) -> dict[str, float]:

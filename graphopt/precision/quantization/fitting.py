@@ -14,6 +14,7 @@ from graphopt.ir.io.weights import SMALL_BYTES, Array, FileTensor, Tensor, Weigh
 from graphopt.precision.quantization import rounding
 from graphopt.precision.quantization.modes import Grid
 
+_HEAVIEST_ROW = 1.5
 _LONGEST_COMPENSATED = 1 << 14
 _DAMPING, _DISTRUST, _DRIFT_DISTRUST = 0.01, 0.3, 4.0
 _SYSTEMATIC, _TRIED_OUTPUTS = 0.97, 256
@@ -75,15 +76,14 @@ def fit(
     stored, correction, target, gram = ir.DataType.from_numpy(matrix.dtype), None, matrix, None
     if seen is not None and seen.given.shape[1] == 1 and matrix.shape[1] <= _LONGEST_COMPENSATED:
         # A bias takes care of the means.
-        exact, given = (x[:, 0] - x[:, 0].mean(0) if has_bias else x[:, 0] for x in seen)
+        exact, given = _evened(*(x[:, 0] - x[:, 0].mean(0) if has_bias else x[:, 0] for x in seen))
         halves = np.array_split(given, 2)
-        grams = [x.T @ x for x in halves]
-        gram = _damped(sum(grams), len(given), _DISTRUST)
+        first = halves[0].T @ halves[0]
+        plain = first + halves[1].T @ halves[1]
+        gram = _damped(plain, len(given), _DISTRUST)
         drift = (exact - given) @ matrix.T.astype(np.float32)
-        if _is_systematic(drift, halves, grams[0]):
-            undoing = np.linalg.solve(
-                _damped(sum(grams), len(given), _DRIFT_DISTRUST), given.T @ drift
-            )
+        if _is_systematic(drift, halves, first):
+            undoing = np.linalg.solve(_damped(plain, len(given), _DRIFT_DISTRUST), given.T @ drift)
             target = matrix + undoing.T
     steps = rounding.weight_steps(
         target, grid, stored, None if gram is None else gram.diagonal() / gram.max()
@@ -103,6 +103,14 @@ def fit(
         shelf.keep(steps.zero.astype(byte)),
     )
     return Codes(grid, shelf.keep(codes.view(byte)), scales, zeros, correction)
+
+
+def _evened(exact: Array, given: Array) -> tuple[Array, Array]:
+    """Scales the largest rows down, since a few huge tokens would else be all that counts."""
+    sizes = np.linalg.norm(exact, axis=1, keepdims=True)
+    limit = _HEAVIEST_ROW * np.median(sizes[sizes > 0]) if sizes.any() else 1
+    shares = limit / np.maximum(sizes, limit)
+    return exact * shares, given * shares
 
 
 def _is_systematic(drift: Array, halves: list[Array], first_gram: Array) -> bool:

@@ -43,7 +43,7 @@ def spanning(low: Array, high: Array, grid: Grid, stored: ir.DataType = ir.DataT
     scale = (high - low if grid.has_zero else np.maximum(high, -low)) / np.float32(grid.most)
     scale = np.maximum(scale, max(float(stored.tiny * stored.eps), 1e-20))
     scale = scale.astype(stored.numpy()).astype(np.float32)
-    return Steps(scale, np.rint(-low / scale).clip(0, grid.most) * grid.has_zero)
+    return Steps(scale, np.rint(abs(low) / scale).clip(0, grid.most) * grid.has_zero)
 
 
 def snapped_at_run_time(x: Array, grid: Grid, *, by_token: bool) -> Array:

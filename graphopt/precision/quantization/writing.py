@@ -176,8 +176,13 @@ class Writer:
         """Puts a QuantizeLinear and a DequantizeLinear between a value and some of its readers."""
         b = self._b
         b.node = next(node for node in b.model.graph if node in readers)
-        parameters = b.constant(steps.scale, FLOAT), b.constant(steps.zero, grid.dtype)
-        result = b.DequantizeLinear(b.QuantizeLinear(value, *parameters), *parameters)
+        scale = b.constant(steps.scale, FLOAT)
+        # ONNX Runtime drops a Relu before a zero point of 0, even that of a float with a sign.
+        zero = b.constant(steps.zero, grid.dtype) if grid.has_zero else None
+        codes = b.QuantizeLinear(
+            value, scale, zero, output_dtype=None if zero else grid.dtype.value
+        )
+        result = b.DequantizeLinear(codes, scale, zero)
         b.graph.insert_before(b.node, b.new_nodes)
         b.new_nodes = []
         for node, place in [use for use in value.uses() if use.node in readers]:

@@ -121,6 +121,9 @@ CACHED = written(
 )
 ONE_HEAD = written("float[B, S, 4] q, float[B, T, 4] k, float[B, T, 4] v", turn="[0, 2, 1]")
 LOWEST = np.finfo(np.float32).min
+PACKED_MASKED = PACKED.replace("] c)", "] c, float[B, 1, S, T] bias)").replace(
+    "s = Identity(d)", "s = Add(d, bias)"
+)
 CASES = [
     fires("attention_groups_heads", repeating(2), "Attention", **options(repeating(2))),
     declines("attention_groups_heads", repeating(1), "different groups", **options(repeating(1))),
@@ -161,7 +164,7 @@ CASES = [
         "Concat Concat Neg Attention",
     ),
     fused(PACKED, "MultiHeadAttention", target="onnxruntime"),
-    kept(ADDED, "no faster", target="onnxruntime"),
+    kept(ADDED, "side by side", target="onnxruntime"),
     kept(PROJECTED.replace("hide, lowest", "hide, mild"), "would only add"),
     kept(written().replace("root = {2}", "root = {1e35}"), "float32's range"),
     unseen(written(outputs="y, p"), unless=("y, p", "y")),
@@ -175,6 +178,17 @@ CASES = [
     ),
     kept(written(f"{SEPARATE}, float[C, 1, 1, 1] bias", masking="s = Add(d, bias)"), "enlarge"),
     kept(written().replace("float", "double"), "this type"),
+    fused(
+        PACKED_MASKED,
+        "MultiHeadAttention",
+        target="onnxruntime",
+        feeds=with_rows(PACKED_MASKED, "bias", 0, np.finfo("f").min, -np.inf),
+    ),
+    kept(
+        PACKED_MASKED.replace("w = Identity(p)", "n = IsNaN(p) w = Where(n, zero, p)"),
+        "no zeros",
+        target="onnxruntime",
+    ),
 ]
 
 
