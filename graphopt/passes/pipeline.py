@@ -45,9 +45,9 @@ _log = logging.getLogger("graphopt")
 
 
 def optimize_in_place(
-    model: ir.Model, options: Options, trace: Trace | None = None, passes: Sequence[Pass] = PASSES
+    model: ir.Model, options: Options, trace: Trace | None = None, passes: Sequence[Pass] = ()
 ) -> Trace:
-    """The model must be sorted and valid, as the parser leaves it."""
+    """The model must be sorted and valid, as the parser leaves it. By default all passes run."""
     require_valid(options)
     require_known_opset(model)
     context = Context(model, options, trace or Trace())
@@ -56,7 +56,7 @@ def optimize_in_place(
             raise UnsupportedError(f"the model cannot be converted: {reason}")
         _log.warning("the graph is left as it is: %s", reason)
         return context.trace
-    for name, run, when in passes:
+    for name, run, when in passes or PASSES:
         if when(model, options):
             run(model, context)
             context.trace.ended(name, model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from argparse import Namespace
+from collections import Counter
 from dataclasses import replace
 
 from graphopt.accuracy.inputs.generated import InputSpec
@@ -30,6 +31,7 @@ from graphopt.passes.engine.options import Options
 from graphopt.precision.lowering import Lowered
 from graphopt.precision.settings import Precision, calibration_files, narrowing_for
 
+_FEWEST_LAYERS = 3
 _log = logging.getLogger("graphopt")
 
 
@@ -115,7 +117,7 @@ def _outcome(
         "left_out": [{"rule": step.rule, "node": step.node} for step in result.left_out],
     }
     data["weight_bytes"] = {"before": before.weight_bytes, "after": after.weight_bytes}
-    data["advice"] = advice = _advice(request, result)
+    data["advice"] = advice = _advice(request, result, after.operators)
     if lowered:
         data["precision"] = _precision_data(lowered)
     notes = [*(lowered.summary() if lowered else ()), *advice]
@@ -129,9 +131,20 @@ def _precision_data(lowered: Lowered) -> dict[str, object]:
     return {"form": lowered.form, "measured_on": lowered.feeds or None, "errors": errors, **wide}
 
 
-def _advice(request: OptimizeRequest, result: Optimized) -> list[str]:
-    if request.options.target != "onnx" or "fuse_swish" not in result.trace.counts():
-        return []
-    return [
-        "ONNX Runtime runs Swish slowly. For it, add --target onnxruntime or --skip fuse_swish."
-    ]
+def _advice(request: OptimizeRequest, result: Optimized, operators: Counter[str]) -> list[str]:
+    """Says what would make this result slower in ONNX Runtime than it need be."""
+    advice, is_standard = [], request.options.target == "onnx"
+    if is_standard and "fuse_swish" in result.trace.counts():
+        advice.append(
+            "ONNX Runtime runs Swish slowly. For it, add --target onnxruntime or --skip fuse_swish."
+        )
+    if (
+        is_standard
+        and operators["Softmax"] >= _FEWEST_LAYERS
+        and not any("Quantize" in x for x in operators)
+    ):
+        advice.append(
+            "To quantize this, use --quantize. After ONNX Runtime's own quantizer, open it with "
+            'disabled_optimizers=["SkipLayerNormFusion"], since that fusion is slow on a CPU.'
+        )
+    return advice

@@ -177,7 +177,7 @@ class Writer:
         b = self._b
         b.node = next(node for node in b.model.graph if node in readers)
         scale = b.constant(steps.scale, FLOAT)
-        # ONNX Runtime drops a Relu before a zero point of 0, even that of a float with a sign.
+        # ONNX Runtime drops a Relu before a zero point of 0, even a signed float's.
         zero = b.constant(steps.zero, grid.dtype) if grid.has_zero else None
         codes = b.QuantizeLinear(
             value, scale, zero, output_dtype=None if zero else grid.dtype.value
