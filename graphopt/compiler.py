@@ -26,6 +26,7 @@ from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.trace import Trace
 from graphopt.passes.pipeline import optimize_in_place
+from graphopt.passes.rules.fused_layers import ONLY_ON_REQUEST
 from graphopt.passes.transforms.foreign import pin_head_sizes
 from graphopt.passes.transforms.legalize import canonical_nodes, respell
 from graphopt.program import Program, ValueInfo, assemble, outputs_of
@@ -116,7 +117,8 @@ def optimize_for_onnx_runtime(model: ir.Model) -> None:
 
 def _options(model: ir.Model, target: TargetName) -> Options:
     rules, exact_outputs = extras_of(model).left_out
-    return Options(target, skip=rules.intersection(rule_names()), exact_outputs=exact_outputs)
+    skip = rules.intersection(rule_names()) | ONLY_ON_REQUEST
+    return Options(target, skip=skip, exact_outputs=exact_outputs)
 
 
 def kernel_program(

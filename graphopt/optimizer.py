@@ -44,6 +44,8 @@ def optimize_request(
         )
         # ONNX Runtime's fused layers would hide their weights from the quantizer.
         skip = options.skip | (fused_layers.HIDE_WEIGHTS if precision.quantize else frozenset())
+        if _is_bfloat16(options.narrowing):  # That operator would keep its tables in float32.
+            skip |= {fused_layers.fuse_embeddings.name}
         exact = replace(
             request,
             options=replace(options, narrowing=None, skip=skip),
@@ -72,6 +74,10 @@ def optimize_request(
     return replace(result, model=lowered.model, reference=None), lowered
 
 
+def _is_bfloat16(narrowing: Narrowing | None) -> bool:
+    return narrowing is not None and narrowing.dtype == ir.DataType.BFLOAT16
+
+
 def _in_best_opset(
     request: OptimizeRequest,
     precision: Precision,
@@ -81,7 +87,7 @@ def _in_best_opset(
 ) -> Optimized:
     """Unless the user names an opset, it is raised to one with the operators that are wanted."""
     options, needed = request.options, MODES[precision.quantize].opset if precision.quantize else 0
-    is_bfloat16 = narrowing is not None and narrowing.dtype == ir.DataType.BFLOAT16
+    is_bfloat16 = _is_bfloat16(narrowing)
     if options.opset is not None and options.opset < needed:
         raise GraphoptError(f"{precision.quantize} needs opset {needed} or later")
     if options.opset is not None or not (needed or is_bfloat16 or options.target == "onnxruntime"):

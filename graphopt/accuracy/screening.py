@@ -22,6 +22,7 @@ from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.rule import Exactness
 from graphopt.passes.pipeline import optimize_in_place
 from graphopt.passes.rules import RULES
+from graphopt.passes.rules.fused_layers import ONLY_ON_REQUEST
 from graphopt.passes.transforms.legalize import expanded
 
 _MOST_WEIGHT_BYTES, _LONGEST_RUN_SECONDS = 512 << 20, 10
@@ -35,7 +36,7 @@ def screened(model: ir.Model, target: TargetName) -> ir.Model:
         return model
     if target == "triton" and any(x.op_type == "DynamicQuantizeLinear" for x in all_nodes(model)):
         return model  # The kernels' own rounding flips its steps, whichever rules fire.
-    options = Options(target)
+    options = Options(target, skip=ONLY_ON_REQUEST)
     try:
         fired = optimize_in_place(trial := copy_model(model), options).counts().keys()
         rounding = {x for x in fired & RULES.keys() if RULES[x].exactness is Exactness.ROUNDING}

@@ -120,6 +120,8 @@ def _outcome(
     data["advice"] = advice = _advice(request, result, after.operators)
     if lowered:
         data["precision"] = _precision_data(lowered)
+    if arguments.quantize in ("int8", "fp8-static"):
+        advice.append("On a CPU, ONNX Runtime runs this slowly. For speed there, use int8-dynamic.")
     notes = [*(lowered.summary() if lowered else ()), *advice]
     lines = [table(rows), "", verdict, *notes, wrote(arguments.output, arguments.report)]
     return Reply("\n".join(lines), data, is_receipt=True)

@@ -225,3 +225,6 @@ HIDE_WEIGHTS = frozenset(
     x.name for x in (fuse_projection, fuse_bias_gelu, fuse_embeddings, fuse_skip_norm)
 )
 """These would hide a weight or a bias from the quantizer."""
+
+ONLY_ON_REQUEST = frozenset(x.name for x in (mask_as_key_padding, fuse_embeddings, fuse_skip_norm))
+"""A program that runs on ONNX Runtime does without these, which assume a range or are slower."""

@@ -1,5 +1,8 @@
+import numpy as np
+
+import graphopt
 from tests.passes.cases import declines, each, fires
-from tests.support import make_feed, parse
+from tests.support import make_feed, parse, run
 
 RUNTIME = {"target": "onnxruntime", "domains": ', "com.microsoft": 1'}
 SIZES = [(2, 5), (1, 1), (3, 2)]
@@ -61,6 +64,13 @@ CASES = [
 @each(CASES)
 def test_rule(case):
     case.verify()
+
+
+def test_a_compiled_program_takes_a_mask_that_holds_more_than_flags():
+    model = parse(padded("int64"), 18, RUNTIME["domains"])
+    feed = make_feed(model, (2, 5), 0) | {"m": np.int64([[2, 1, 0, 1, 1], [1, 1, 1, 0, 3]])}
+    got = graphopt.compile(model, backend="onnxruntime", check=False).run(feed)
+    np.testing.assert_array_equal(got["y"], run(model, feed)[0])
 
 
 def test_swish_is_written_for_onnx_runtime_in_its_quick_form_or_comes_with_advice(
