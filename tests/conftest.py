@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import zlib
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 # The interpreter multiplies many small tiles, which threads only slow down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import settings
@@ -15,10 +17,13 @@ pytest.register_assert_rewrite(
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# With torch and Triton loaded, each full collection walks millions of objects.
+gc.set_threshold(50_000, 10, 10)
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-emulator", action="store_true", help="fail if it cannot run")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
 
 
 def emulators_obstacle():
@@ -33,6 +38,8 @@ def pytest_sessionstart(session):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("it runs with --long")
     if item.get_closest_marker("emulator") and (obstacle := emulators_obstacle()):
         pytest.skip(obstacle)
 

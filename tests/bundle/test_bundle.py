@@ -183,7 +183,10 @@ def test_the_code_of_another_triton_is_used_as_it_is(tmp_path, pretended):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize(("arch", "is_stored"), [("gfx942", True), ("gfx1100", False)])
+@pytest.mark.parametrize(
+    ("arch", "is_stored"),
+    [("gfx942", True), pytest.param("gfx1100", False, marks=pytest.mark.long)],
+)
 def test_a_bundle_runs_on_compiled_code(built, arch, is_stored, caplog):
     with emulated(arch) as emulation:
         assert_encodes(graphopt.compile(built))

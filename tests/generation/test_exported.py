@@ -127,6 +127,7 @@ def test_a_model_from_the_builder_is_checked_with_no_flag(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.long
 def test_a_conversation_keeps_its_cache_and_answers_as_if_it_had_not(
     name, backend, command, monkeypatch
 ):

@@ -118,6 +118,7 @@ def test_a_model_with_no_cache_reads_its_text_again():
     assert graphopt.compile(model).generate([0, 0, 1], 3).tolist() == [2, 1, 2]
 
 
+@pytest.mark.long
 def test_the_command_continues_a_text_from_a_bundle(tmp_path, command, no_gpu):
     tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

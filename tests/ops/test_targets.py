@@ -41,6 +41,7 @@ def recur():
 
 
 @pytest.mark.parametrize("call", [train, look_up, convolve, recur])
+@pytest.mark.long
 def test_nothing_spills(call, monkeypatch):
     models, make = [], programs.make_program
     monkeypatch.setattr(

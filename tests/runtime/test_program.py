@@ -168,7 +168,7 @@ def test_operators_with_no_lowering_share_a_partition_and_are_named(caplog):
 @pytest.mark.parametrize(
     "body",
     [
-        "r = Relu(x) u, first = Unique(r) g = Gather(x, first) y = Softmax(g)",
+        "r = Relu(x) u, first = Unique<axis = 0>(r) g = Gather(x, first) y = Softmax(g)",
         "d = Cast<to = 8>(x) f = Cast<to = 1>(d) y = IsNaN(f)",
         "s = SplitToSequence(x) a = Mod<fmod = 1>(x, w) n = Neg(a) t = SequenceInsert(s, n) y = ConcatFromSequence<axis = 0>(t)",
         "a = com.microsoft.Gelu(x) b = Mod<fmod = 1>(x, w) n = Neg(b) y = Add(a, n)",

@@ -19,7 +19,7 @@ def only(monkeypatch):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx1100", marks=pytest.mark.long)])
 def test_each_kind_of_kernel_a_replay_and_a_bundle_pass(arch, command):
     with emulated(arch) as emulation:
         device, *trials = command("doctor", "--run")["trials"]

@@ -207,6 +207,7 @@ LAYERS = parse(
 )
 
 
+@pytest.mark.long
 def test_convolutions_attention_and_reductions_are_timed_and_take_their_rows(
     command, pretended, tmp_path
 ):

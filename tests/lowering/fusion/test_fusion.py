@@ -85,6 +85,7 @@ def test_random_networks_under_any_tiling(seed):
     assert check_network(seed)
 
 
+@pytest.mark.long
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     steps = " ".join(f"t{n + 1} = {'Sin' if n % 2 else 'Cos'}(t{n})" for n in range(400))
     chain = model(f"t0 = Abs(x) {steps} y = Neg(t400)")

@@ -59,6 +59,7 @@ def test_convolution_in_one_and_three_dimensions(plane):
         "r = Round(x) m, y = MaxPool<kernel_shape = [2, 3], dilations = [2, 1], storage_order = 1>(r)",
         "y = AveragePool<kernel_shape = [4, 3], strides = [2, 3], pads = [1, 2, 0, 1], ceil_mode = 1>(x)",
         "y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>(x)",
+        "y = AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>(x)",
         "y = LpPool<kernel_shape = [2, 2], p = 3>(x)",
         'y = Resize(x, "", twice)',
         'y = Resize<mode = "linear">(x, "", twice)',
@@ -75,14 +76,6 @@ def test_windows(body):
     assert_kernels_agree(
         parse(f"({IMAGE}) => (y) <{constants}> {{ {body} }}", 19), (2, 7, 6), (1, 4, 21)
     )
-
-
-def test_a_pool_that_runtimes_disagree_on_falls_back():
-    pool = (
-        "AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>"
-    )
-    model = parse(f"({IMAGE}) => (y) {{ y = {pool}(x) }}")
-    assert assert_kernels_agree(model, (1, 6, 6), fallback=True).fallbacks == {"AveragePool": 1}
 
 
 @pytest.mark.parametrize(
