@@ -1,4 +1,4 @@
-"""Asks ONNX's own inference about the standard operators that have no function here."""
+"""Asks ONNX's and ONNX Runtime's schemas about the operators that have no function here."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from graphopt.ir.analysis.registry import Result
 from graphopt.ir.io.serialize import node_to_proto
 from graphopt.ir.io.weights import SMALL_BYTES
 from graphopt.ir.nodes import present
+from graphopt.ir.ort import runtime_schema
 from graphopt.ir.symbolic.polynomial import Dim
 
 # ONNX's inference and the runtimes disagree on the sizes of these, so only the rank is taken.
 _RANK_ONLY = frozenset({"DFT", "MaxUnpool", "STFT", "StringNormalizer"})
+_BY_SPELLING = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
 def infer_by_schema(facts: Facts, node: ir.Node, schema: onnx.defs.OpSchema) -> list[Result]:
@@ -46,6 +48,22 @@ def infer_by_schema(facts: Facts, node: ir.Node, schema: onnx.defs.OpSchema) -> 
     named = {name: size for size, name in symbols.items()}
     trusted = node.op_type not in _RANK_ONLY
     return [_result(found.get(name), named, trusted) for name in proto.output]
+
+
+def types_by_runtime_schema(facts: Facts, node: ir.Node) -> list[Result]:
+    """An output's type is known if the schema allows only one, or ties it to an input's."""
+    is_runtimes = node.domain.startswith("com.microsoft")
+    schema = runtime_schema(node.domain, node.op_type) if is_runtimes else None
+    if schema is None:
+        return []
+    types: dict[str, ir.DataType | None] = dict(_BY_SPELLING)
+    for constraint in schema.type_constraints:
+        if len(constraint.allowed_type_strs) == 1:
+            types[constraint.type_param_str] = _BY_SPELLING.get(constraint.allowed_type_strs[0])
+    for formal, value in zip(schema.inputs, node.inputs):
+        if formal.isHomogeneous and facts.dtype(value):
+            types[formal.typeStr] = facts.dtype(value)
+    return [Result(types.get(formal.typeStr)) for formal in schema.outputs]
 
 
 def _result(proto: onnx.TypeProto | None, symbols: dict[str, Dim], trusted: bool) -> Result:

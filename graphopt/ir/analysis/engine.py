@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
-from graphopt.ir.analysis.by_schema import infer_by_schema
+from graphopt.ir.analysis.by_schema import infer_by_schema, types_by_runtime_schema
 from graphopt.ir.analysis.facts import UNKNOWN, Fact, Facts, declared_dtype, declared_shape
 from graphopt.ir.analysis.ops.elementwise import add_n
+from graphopt.ir.analysis.ops.runtime import IN_DEFAULT_DOMAIN
 from graphopt.ir.analysis.registry import Inference, Result
 from graphopt.ir.nodes import attr, is_add_n, made_by, op_of, opset_of, reads, schema_of, subgraphs
 from graphopt.ir.op_families import FLAGS
@@ -27,8 +29,6 @@ _LONGEST_SIZE = 400
 """A size whose formula is longer than this gets a symbol, which bounds the cost of using it."""
 
 _DEEPEST_GUESS = 3
-_RUNTIME_OPERATORS = frozenset({"SimplifiedLayerNormalization"})
-"""ONNX Runtime has these in ONNX's domain, though no opset does."""
 
 
 class Analysis(Facts):
@@ -59,11 +59,14 @@ class Analysis(Facts):
         return schema_of(node.op_type, self.opset) is not None
 
     def is_understood(self, node: ir.Node) -> bool:
-        """Says whether it is standard, or one of ONNX Runtime's operators that inference knows."""
+        """Says whether it is standard, or another operator that inference knows.
+
+        Those are ONNX Runtime's and those of `ai.onnx.ml`. Each is a function of its inputs alone.
+        """
         if self.is_standard(node):
             return True
         is_call = node.op_identifier() in self._functions
-        is_foreign = node.domain or node.op_type in _RUNTIME_OPERATORS
+        is_foreign = node.domain or node.op_type in IN_DEFAULT_DOMAIN
         return bool(is_foreign and node.inputs) and op_of(node) in self._inferences and not is_call
 
     def infer_graph(self, graph: ir.Graph) -> None:
@@ -120,8 +123,8 @@ class Analysis(Facts):
     def _operator(self, node: ir.Node) -> Result | Fact | list[Result]:
         if is_add_n(node):
             return add_n(self, node)
-        if not self.is_understood(node):
-            return []
+        if not self.is_standard(node):
+            return self._foreign(node)
         dtypes = tuple(fact.dtype for fact in self._seen[node])
         if ir.DataType.STRING in dtypes and not (
             node.domain or takes(node.op_type, self.opset, dtypes)
@@ -134,6 +137,15 @@ class Analysis(Facts):
             return inference(self, node)
         schema = schema_of(node.op_type, self.opset)
         return infer_by_schema(self, node, schema) if schema else []
+
+    def _foreign(self, node: ir.Node) -> Result | Fact | list[Result]:
+        if node.op_identifier() in self._functions:
+            return []
+        if self.is_understood(node):
+            # The reader validates only standard nodes, so an input or attribute may be malformed.
+            with suppress(ArithmeticError, LookupError, TypeError, ValueError):
+                return self._inferences[op_of(node)](self, node)
+        return types_by_runtime_schema(self, node)
 
     def _record(self, value: ir.Value, result: Result | Fact) -> None:
         if isinstance(result, Fact) and result.dtype is not None:
@@ -161,7 +173,7 @@ class Analysis(Facts):
         for body in bodies:
             self.infer_graph(body)
         if op_of(node) != "If":
-            return []
+            return types_by_runtime_schema(self, node)
         pairs = zip(*([self[value] for value in body.outputs] for body in bodies))
         return [Result(a.dtype or b.dtype, _agreed(a.shape, b.shape)) for a, b in pairs]
 
@@ -232,7 +244,7 @@ class Analysis(Facts):
 
 
 def _is_usable(size: Dim | None) -> bool:
-    return isinstance(size, int) or (size is not None and len(size.key) <= _LONGEST_SIZE)
+    return isinstance(size, int) or (isinstance(size, Expr) and len(size.key) <= _LONGEST_SIZE)
 
 
 def _agreed(a: Sequence[Dim | None] | None, b: Shape | None) -> tuple[Dim | None, ...] | None:

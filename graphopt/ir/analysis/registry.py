@@ -37,6 +37,11 @@ def infers(*ops: str) -> Callable[[Inference], Inference]:
     return register
 
 
+def contrib(names: str, domain: str = "com.microsoft") -> list[str]:
+    """Returns the qualified names of operators from another domain than ONNX's own."""
+    return [f"{domain}.{name}" for name in names.split()]
+
+
 def broadcast_shapes(facts: Facts, *shapes: Shape | None) -> Shape | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):

@@ -1,41 +1,15 @@
-import onnx
 import pytest
 
 from graphopt.inference import analyze
-from graphopt.ir.symbolic.polynomial import atom_of, evaluate, symbols_of
 from graphopt.parsers.onnx import read_proto
 from tests.fuzz.random_graphs import Generator
-from tests.support import MAX, feeds_for, parse, runner
+from tests.ir.analysis.support import assert_facts_hold
+from tests.support import MAX, parse
 
 
 def fact_of(text, **options):
     model = read_proto(parse(text, **options))
     return analyze(model)[model.graph.outputs[0]]
-
-
-def assert_facts_hold(proto):
-    """Every size and element that inference states is what a run gives."""
-    model = read_proto(proto)
-    facts = analyze(model)
-    values = [*model.graph.inputs, *(v for node in model.graph for v in node.outputs if v.name)]
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in values)
-    session, runs = runner(proto), 0
-    for feed in feeds_for(proto):
-        try:
-            results = session.run(None, feed)
-        except Exception:
-            continue
-        runs, sizes = runs + 1, {}
-        for value, array in zip(values, results):
-            dtype, shape, data, _ = facts[value]
-            assert dtype is None or dtype.numpy() == array.dtype
-            assert shape is None or len(shape) == array.ndim
-            for claim, actual in (*zip(shape or (), array.shape), *zip(data or (), array.flat)):
-                if claim is not None and not symbols_of(claim) <= sizes.keys():
-                    sizes[atom_of(claim)] = int(actual)
-                assert claim is None or evaluate(claim, sizes) == actual, (value.name, claim)
-    assert runs
 
 
 @pytest.mark.parametrize("seed", range(150))

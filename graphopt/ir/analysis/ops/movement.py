@@ -251,7 +251,10 @@ def tile(facts: Facts, node: ir.Node) -> Result:
 
 @infers("Concat")
 def concat(facts: Facts, node: ir.Node) -> Result:
-    parts = [facts[value] for value in node.inputs]
+    return joined(facts, node, [facts[value] for value in node.inputs])
+
+
+def joined(facts: Facts, node: ir.Node, parts: list[Fact]) -> Result:
     dtype = next((part.dtype for part in parts if part.dtype), None)
     shapes = [part.shape for part in parts if part.shape is not None]
     if not shapes:

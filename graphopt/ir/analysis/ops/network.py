@@ -7,7 +7,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from graphopt.ir.analysis import forms
-from graphopt.ir.analysis.facts import Facts
+from graphopt.ir.analysis.facts import Data, Facts
 from graphopt.ir.analysis.forms import normalize_axis
 from graphopt.ir.analysis.registry import Result, broadcast_shapes, infers, unify
 from graphopt.ir.analysis.wrapping import in_range
@@ -104,61 +104,78 @@ def matmul_shape(facts: Facts, a: Shape, b: Shape) -> Shape:
 @infers("Gemm")
 def gemm(facts: Facts, node: ir.Node) -> Result:
     a, b = facts[node.inputs[0]], facts[node.inputs[1]]
-    dtype, flip_b = a.dtype or b.dtype, bool(attr(node, "transB", 0))
     any_rank = facts.opset >= 29
-    if facts.rank(node.inputs[1]) not in (2, None) or a.shape == ():
+    return Result(a.dtype or b.dtype, gemm_shape(facts, node, a.shape, b.shape, any_rank=any_rank))
+
+
+def gemm_shape(
+    facts: Facts, node: ir.Node, a: Shape | None, b: Shape | None, *, any_rank: bool = False
+) -> Data | None:
+    flip_b = bool(attr(node, "transB", 0))
+    if (b is not None and len(b) != 2) or a == () or (a and len(a) != 2 and not any_rank):
         raise ShapeConflict("it needs two matrices")
-    if a.shape is not None and len(a.shape) != 2 and not any_rank:
-        raise ShapeConflict("it needs two matrices")
-    columns = b.shape[not flip_b] if b.shape else None
-    if a.shape is None:
-        return Result(dtype, None if any_rank else (None, columns))
-    *rows, depth = a.shape[:-2] + a.shape[:-3:-1] if attr(node, "transA", 0) else a.shape
-    if b.shape:
-        unify(facts, depth, b.shape[flip_b])
-    return Result(dtype, (*rows, columns))
+    columns = b[not flip_b] if b else None
+    if a is None:
+        return None if any_rank else (None, columns)
+    *rows, depth = a[:-2] + a[:-3:-1] if attr(node, "transA", 0) else a
+    if b:
+        unify(facts, depth, b[flip_b])
+    return (*rows, columns)
 
 
 @infers("Conv", "ConvInteger", "ConvTranspose")
 def conv(facts: Facts, node: ir.Node) -> Result:
     x, w = facts[node.inputs[0]], facts[node.inputs[1]]
     dtype = ir.DataType.INT32 if node.op_type == "ConvInteger" else x.dtype or w.dtype
-    if w.shape is None:
-        return Result(dtype, x.shape and (x.shape[0], *(None,) * (len(x.shape) - 1)))
-    if len(w.shape) < 3 or len(x.shape or w.shape) != len(w.shape):
+    return Result(dtype, conv_shape(facts, node, x.shape, w.shape))
+
+
+def conv_shape(facts: Facts, node: ir.Node, x: Shape | None, w: Shape | None) -> Data | None:
+    if w is None:
+        return x and (x[0], *(None,) * (len(x) - 1))
+    if len(w) < 3 or len(x or w) != len(w):
         raise ShapeConflict("the input and the weights must have one rank, of at least 3")
     groups, transposed = attr(node, "group", 1), node.op_type == "ConvTranspose"
-    channels = w.shape[1] * groups if transposed else w.shape[0]
-    if x.shape is None:
-        return Result(dtype, (None, channels, *(None,) * (len(w.shape) - 2)))
-    unify(facts, x.shape[1], w.shape[0] if transposed else w.shape[1] * groups)
-    sizes = (_spread if transposed else _windows)(node, x.shape[2:], w.shape[2:])
+    channels = w[1] * groups if transposed else w[0]
+    if x is None:
+        return (None, channels, *(None,) * (len(w) - 2))
+    unify(facts, x[1], w[0] if transposed else w[1] * groups)
+    sizes = (_spread if transposed else _windows)(node, x[2:], w[2:])
     if not transposed and forms.window(node, len(sizes)).has_explicit_pads:
         facts.positive[node] = list(filter(None, sizes))  # No runtime convolves less than a window.
-    return Result(dtype, (x.shape[0], channels, *sizes))
+    return (x[0], channels, *sizes)
 
 
 @infers("AveragePool", "LpPool", "MaxPool")
 def pool(facts: Facts, node: ir.Node) -> list[Result]:
-    x, kernel = facts[node.inputs[0]], attr(node, "kernel_shape", ())
-    shape: tuple[Dim | None, ...] = (None,) * (len(kernel) + 2)
-    if x.shape is not None:
-        if len(x.shape) != len(shape):
-            raise ShapeConflict("kernel_shape does not suit the input's rank")
-        shape = (*x.shape[:2], *_windows(node, x.shape[2:], kernel))
+    x = facts[node.inputs[0]]
+    shape = pool_shape(node, x.shape)
     return [Result(x.dtype, shape), Result(_INT64, shape)]
+
+
+def pool_shape(node: ir.Node, x: Shape | None) -> Data:
+    kernel = attr(node, "kernel_shape", ())
+    if x is None:
+        return (None,) * (len(kernel) + 2)
+    if len(x) != len(kernel) + 2:
+        raise ShapeConflict("kernel_shape does not suit the input's rank")
+    return (*x[:2], *_windows(node, x[2:], kernel))
 
 
 @infers("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 def global_pool(facts: Facts, node: ir.Node) -> Result:
     x = facts[node.inputs[0]]
-    return Result(x.dtype, x.shape and x.shape[:2] + (1,) * (len(x.shape) - 2))
+    return Result(x.dtype, global_pool_shape(x.shape))
+
+
+def global_pool_shape(x: Shape | None) -> Shape | None:
+    return x and x[:2] + (1,) * (len(x) - 2)
 
 
 def _windows(node: ir.Node, sizes: Shape, kernel: Shape) -> list[Dim | None]:
     """Returns how many windows fit along each spatial axis."""
     window, counts = forms.window(node, len(sizes)), []
-    is_pool = node.op_type.endswith("Pool")
+    is_pool = "pool" in node.op_type.lower()
     for axis, (size, stride) in enumerate(zip(sizes, window.strides)):
         before, after = window.pads[axis :: len(sizes)]
         room = size + before + after - (kernel[axis] - 1) * window.dilations[axis] - 1
