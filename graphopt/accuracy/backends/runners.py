@@ -25,6 +25,7 @@ from graphopt.ir.nodes import all_nodes, is_random, op_of, present, schema_of, s
 from graphopt.ir.ort import LEVELS, open_session, run_session
 from graphopt.ir.state_ports import find_caches, find_states
 from graphopt.ir.symbolic.polynomial import ceil_div
+from graphopt.parsers.onnx import read_file
 from graphopt.runtime.state import MASK
 
 Runner = Callable[[Feed], Mapping[str, Any]]
@@ -99,17 +100,32 @@ class _Session:
         self, model: ir.Model, file: Path | None, level: str, provider: str, seconds: int | None
     ) -> None:
         runnable = seeded(model)
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
         # ONNX Runtime takes only paths that are valid UTF-8.
         if file is None or runnable is not model or not str(file).isprintable():
-            self._folder = tempfile.TemporaryDirectory(
-                prefix="graphopt-", ignore_cleanup_errors=True
-            )
-            file = write_scratch(runnable, Path(self._folder.name))
-        self._open = partial(open_session, file, level=level, provider=provider)
+            file = self._written(runnable)
+        self._file, self._load = file, partial(open_session, level=level, provider=provider)
         self._session: Any = None
         self._windows = _windowed_presents(model)
         self._seconds = seconds or LONGEST_RUN_SECONDS
         self._options: Any = None
+
+    def _written(self, model: ir.Model) -> Path:
+        self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
+        return write_scratch(model, Path(self._folder.name))
+
+    def _open(self) -> Any:
+        """ONNX Runtime reads no shape from external data, and follows only some links to it.
+
+        A copy has its small tensors inside, and its weights beside it.
+        """
+        try:
+            return self._load(self._file)
+        except Exception as error:
+            if self._folder is not None or "external" not in str(error).lower():
+                raise
+        self._file = self._written(read_file(self._file))
+        return self._load(self._file)
 
     def cancel(self) -> None:
         """Ends the run at hand, and refuses any later one."""

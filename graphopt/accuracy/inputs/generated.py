@@ -13,14 +13,17 @@ import numpy as np
 import onnx_ir as ir
 
 from graphopt.accuracy.inputs.cases import Feed
+from graphopt.accuracy.inputs.categories import Columns, categories_of, map_keys, with_categories
+from graphopt.accuracy.inputs.fitting import Sizes
 from graphopt.accuracy.inputs.probes import Probe
-from graphopt.accuracy.inputs.sizes import Sizes, candidates
+from graphopt.accuracy.inputs.sizes import candidates
 from graphopt.errors import GraphoptError, UnsupportedError, quote
 from graphopt.inference import analyze
-from graphopt.ir.analysis.facts import RESHAPES, Facts
-from graphopt.ir.io.extras import copy_model
+from graphopt.ir.analysis.facts import RESHAPES, Facts, declared_dtype
+from graphopt.ir.dtypes import BY_NUMBER
+from graphopt.ir.io.extras import VerbatimType, copy_model
 from graphopt.ir.io.weights import Array
-from graphopt.ir.nodes import attr, op_of
+from graphopt.ir.nodes import attr, op_of, optional
 from graphopt.ir.symbolic.dims import Shape, ShapeConflict
 from graphopt.ir.symbolic.polynomial import Dim, evaluate, symbols_of
 from graphopt.passes.transforms.interface import Interface, Shapes
@@ -33,6 +36,8 @@ _PASS_THROUGH = frozenset(
 )
 _MOST_FOLLOWED = 256
 _MOST_TOKENS = 1024
+_RANKS = (2, 4, 3, 5, 1)
+_EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class _Input:
     tables: Shape
     """These are the sizes of the axes that its elements index."""
     needs_positive: bool
+    columns: Columns = field(default_factory=dict)
+    """These are the categories that the model's tables know."""
+    keys: list[Any] = field(default_factory=list)
+    """Only a map has these."""
 
     @property
     def is_mask(self) -> bool:
@@ -62,7 +71,7 @@ class _Input:
     @property
     def is_free(self) -> bool:
         """Says whether the model is likely to take any values for it."""
-        has_role = self.tables or self.is_mask or self.is_length or self.is_positive
+        has_role = self.tables or self.is_mask or self.is_length or self.is_positive or self.keys
         return not (has_role or self.is_sequence or self.dtype == ir.DataType.STRING)
 
 
@@ -103,12 +112,18 @@ class InputPlan:
                 named.setdefault(length, room)
         if missing and (asked := Interface(input_spec.shapes, {**input_spec.dims, **named})):
             model = asked.apply(copy_model(model))
+        model = _with_ranks(model, missing)
         facts = analyze(model)
         self.probe = Probe(model, facts)
         inner = (value for node in model.graph for value in node.outputs)
         self._inner, self._outputs = set(_bytes(facts, inner)), _bytes(facts, model.graph.outputs)
         self._equalities, self._has_lengths = facts.equalities, bool(signature.caches.windows)
-        self._inputs = [_describe(facts, x) for x in model.graph.inputs if x.name in missing]
+        self._positive, categories = facts.never_zero, categories_of(model.graph, facts)
+        self._inputs = [
+            _describe(facts, x, categories.get(x, {}))
+            for x in model.graph.inputs
+            if x.name in missing
+        ]
         ranged = input_spec.ranges
         self.free_inputs = [x.name for x in self._inputs if x.is_free and x.name not in ranged]
 
@@ -122,13 +137,21 @@ class InputPlan:
         masked = [i for i in self._inputs if "mask" in i.name.lower() and len(i.shape) > 1]
         shared = {size for i in self._inputs if i not in masked for size in i.shape}
         masks = {i.shape[-1] for i in masked} - shared
+        # The second run tries the tables' defaults too, unless the model then fails.
+        kinds = (True, False) if run % 2 and any(i.columns for i in self._inputs) else (False,)
         for constant in (None, 1, 0) if has_integers else (None,):
-            for sizes in candidates(shapes, self._equalities, run % 2, masks, equal):
+            for sizes in candidates(
+                shapes, self._equalities, run % 2, masks, equal, self._positive
+            ):
                 too_long = has_integers and max(sizes.values(), default=0) > _MOST_TOKENS
-                if not too_long and (self.is_given or self._fits_memory(sizes)):
+                if too_long or not (self.is_given or self._fits_memory(sizes)):
+                    continue
+                for strangers in kinds:
                     rng = np.random.default_rng(2 * self._spec.seed + run)
-                    made = {i.name: self._generate(i, sizes, rng, constant) for i in self._inputs}
-                    yield self._given | made
+                    yield self._given | {
+                        i.name: self._generate(i, sizes, rng, constant, strangers=strangers)
+                        for i in self._inputs
+                    }
 
     def _fits_memory(self, sizes: Sizes) -> bool:
         def measured(tensors: Iterable[Shape]) -> list[int]:
@@ -144,8 +167,14 @@ class InputPlan:
         )
 
     def _generate(
-        self, described: _Input, sizes: Sizes, rng: np.random.Generator, constant: int | None
-    ) -> Array | list[Array]:
+        self,
+        described: _Input,
+        sizes: Sizes,
+        rng: np.random.Generator,
+        constant: int | None,
+        *,
+        strangers: bool,
+    ) -> Array | list[Array] | dict[Any, Any]:
         shape = tuple(evaluate(size, sizes) for size in described.shape)
 
         def one() -> Array:
@@ -157,6 +186,10 @@ class InputPlan:
                 return np.full(shape, constant, described.dtype.numpy())
             return np.asarray(self._values(described, shape, sizes, rng), described.dtype.numpy())
 
+        if described.keys:
+            return dict(zip(described.keys, one().tolist()))
+        if described.columns and not described.tables and described.name not in self._spec.ranges:
+            return with_categories(one(), described.columns, rng, strangers=strangers)
         return [one(), one()] if described.is_sequence else one()
 
     def _values(
@@ -214,8 +247,29 @@ def _is_bound(size: Any, sizes: Sizes) -> bool:
     return isinstance(size, int) or size.symbols <= sizes.keys()
 
 
-def _describe(facts: Facts, value: ir.Value) -> _Input:
+def _with_ranks(model: ir.Model, names: list[str]) -> ir.Model:
+    """Gives the tensors that declare no shape the first rank that every node takes."""
+    unranked = [
+        x.name or ""
+        for x in model.graph.inputs
+        if x.shape is None and declared_dtype(x) and x.name in names
+    ]
+    for rank in _RANKS if unranked else ():
+        ranked = copy_model(model)
+        for value in (x for x in ranked.graph.inputs if x.name in unranked):
+            value.shape = ir.Shape([None] * rank)
+        if not analyze(ranked).invalid:
+            return ranked
+    return model
+
+
+def _describe(facts: Facts, value: ir.Value, columns: Columns) -> _Input:
     kind, name = value.type, value.name or ""
+    if isinstance(kind, VerbatimType):
+        entries = kind.proto.map_type
+        if dtype := BY_NUMBER.get(entries.value_type.tensor_type.elem_type):
+            keys = map_keys(value, are_strings=entries.key_type == ir.DataType.STRING)
+            return _Input(name, dtype, (len(keys),), False, (), False, keys=keys)
     while isinstance(kind, ir.OptionalType):
         kind = kind.elem_type
     is_sequence = isinstance(kind, ir.SequenceType)
@@ -229,7 +283,8 @@ def _describe(facts: Facts, value: ir.Value) -> _Input:
             size if isinstance(size, int) and size >= 0 else facts.unnamed_size(value, axis)
             for axis, size in enumerate(declared)
         )
-    tables, needs_positive = [], False
+    tables: list[Dim] = []
+    needs_positive = False
     for node, index in _readers(value):
         op, table = op_of(node), facts.shape(node.inputs[0])
         needs_positive |= op in ("Log", "Sqrt") or (op, index) in (
@@ -237,15 +292,19 @@ def _describe(facts: Facts, value: ir.Value) -> _Input:
             ("BatchNormalization", 4),
         )
         needs_positive |= op in ("Div", "Mod") and index == 1 and element.dtype.is_integer()
+        if op in _EMBEDDINGS and index < 2:
+            tables += (facts.shape(optional(node, 2 + 2 * index)) or ())[:1]
         if index == 1 and table and node not in facts.invalid:
-            if op in ("Gather", "GatherElements", "ScatterElements"):
+            if op == "ai.onnx.ml.ArrayFeatureExtractor":
+                tables.append(table[-1])
+            elif op in ("Gather", "GatherElements", "ScatterElements"):
                 tables.append(table[attr(node, "axis", 0) % len(table)])
             elif op in ("GatherND", "ScatterND"):
                 depth = (facts.shape(node.inputs[1]) or (0,))[-1]
                 tables += table[attr(node, "batch_dims", 0) :][
                     : depth if isinstance(depth, int) else 1
                 ]
-    return _Input(name, element.dtype, shape, is_sequence, tuple(tables), needs_positive)
+    return _Input(name, element.dtype, shape, is_sequence, tuple(tables), needs_positive, columns)
 
 
 def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
-from graphopt.ir.symbolic.dims import Shape, ShapeConflict
-from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, ceil_div, evaluate, symbols_of
+from graphopt.accuracy.inputs.fitting import Sizes, crossing, fitted, gap
+from graphopt.ir.symbolic.dims import Shape
+from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, ceil_div, symbols_of
 
-Sizes = dict[Atom, int]
 # For each of the two runs: the batch, and lengths to try in turn. Small comes first, as it is
 # quick; round numbers follow, for networks that halve their input many times.
 _RUNS = ((2, (7, 16, 32, 64, 256, 1024, 16000)), (1, (12, 32, 64, 96, 224, 2048, 8000)))
@@ -27,11 +25,13 @@ def candidates(
     run: int,
     masks: Collection[Dim],
     equal: tuple[Dim, Dim] | None = None,
+    positive: Collection[Dim] = (),
 ) -> Iterator[Sizes]:
     """Yields assignments for run 0 or run 1. The most revealing come first, with different sizes.
 
     `masks` are lengths that only masks have, which must cover the new tokens and the cached ones.
     The two sizes of `equal` are made the same, however large that needs them to be.
+    The graph fails unless each size of `positive` is at least 1.
     """
     places: dict[Atom, int] = {}
     for shape in shapes:
@@ -48,11 +48,12 @@ def candidates(
     batch, lengths = _RUNS[run]
     spans = set(map(atom_of, masks))
     seen: list[Sizes] = []
+    others = [atom for atom, axis in places.items() if axis]
+    solutions = fitted(dict.fromkeys(places, batch), others, usable, positive)
     for length in lengths:
         if length > _LONGEST_SIDE and len(places) > 2:
             break  # Only audio needs this much, and the memory would grow with a power of it.
         step = 2 if length < 16 else min(length // 2, _LARGEST_STEP)
-        others = [atom for atom, axis in places.items() if axis]
         distinct = {atom: length + step * _rank(index, run) for index, atom in enumerate(others)}
         leading = [atom for atom, axis in places.items() if not axis]
         batches = {atom: batch + _rank(index, run) for index, atom in enumerate(leading)}
@@ -66,11 +67,14 @@ def candidates(
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
+            if _broken(sizes, usable):  # The weights may admit only a few sizes.
+                yield from solutions
         if not others and (sizes := dict.fromkeys(places, length)) not in seen:
             yield sizes  # The first axis may be a length after all.
     yield (least := dict.fromkeys(places, 1))
     if (sizes := _repaired(least, usable)) != least:
         yield sizes
+    yield from solutions
 
 
 def _rank(index: int, run: int) -> int:
@@ -88,15 +92,9 @@ def _solved(
 
 def _root(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> int | None:
     """Returns a value of `atom` for which the pair is equal."""
-
-    def gap(value: int) -> float:
-        found = _gap(sizes | {atom: value}, pair)
-        return math.inf if found is None else found
-
-    sign = 1 if gap(_LARGEST_FORCED) >= gap(1) else -1
-    crossing = 1 + bisect_left(range(1, _LARGEST_FORCED), 0.0, key=lambda x: sign * gap(x))
     nearby = range(sizes[atom], sizes[atom] + _LARGEST_STEP)  # A remainder is not monotonic.
-    return next((x for x in (*nearby, crossing) if not gap(x)), None)
+    tried = (*nearby, crossing(sizes, [atom], pair, _LARGEST_FORCED))
+    return next((x for x in tried if gap(sizes | {atom: x}, pair) == 0), None)
 
 
 def _repaired(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> Sizes:
@@ -122,18 +120,11 @@ def _suggestions(sizes: Sizes, atom: Atom, pair: tuple[Dim, Dim]) -> list[int]:
     """
     current = sizes[atom]
     values = [ceil_div(current, unit) * unit for unit in (2, 8, 32)]
-    here, there = (_gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))
+    here, there = (gap(sizes | {atom: current + shift}, pair) for shift in (0, 1))
     if here is not None and there is not None and here != there:
         values.insert(0, current - here // (there - here))
     return [value for value in values if 0 < value <= 64 * current and value != current]
 
 
-def _gap(sizes: Sizes, pair: tuple[Dim, Dim]) -> int | None:
-    try:
-        return evaluate(pair[0], sizes) - evaluate(pair[1], sizes)
-    except ShapeConflict:
-        return None
-
-
 def _broken(sizes: Sizes, equalities: list[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
-    return [pair for pair in equalities if _gap(sizes, pair) != 0]
+    return [pair for pair in equalities if gap(sizes, pair) != 0]

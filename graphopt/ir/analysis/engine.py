@@ -93,6 +93,11 @@ class Analysis(Facts):
         for index, output in enumerate(node.outputs):
             self._record(output, results[index] if index < len(results) else UNKNOWN)
 
+    @property
+    def never_zero(self) -> list[Dim]:
+        """These sizes are at least 1 in every run that succeeds."""
+        return list(self._positive)
+
     def rule_out_small_inputs(self) -> dict[Symbol, ir.Node]:
         """Bounds each input size below which a node seen so far would fail. Returns those nodes."""
         free = symbols_of(
