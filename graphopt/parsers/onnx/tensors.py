@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from graphopt.errors import GraphoptError, cause, quote
 from graphopt.ir.dtypes import BY_NUMBER
 from graphopt.ir.io.weights import FileTensor, ProtoTensor, SparseTensor, Tensor, WeightFile
 from graphopt.ir.symbolic.polynomial import ceil_div
+from graphopt.parsers.onnx.locations import belongs_to
 
 IN_PLACE_KEY = "graphopt.in_place"
 """This `external_data` key has the value "offset,length", within the model file itself."""
@@ -93,7 +93,7 @@ class TensorReader:
                 )
             path = self._source.path.parent / location
             try:
-                if _leaves_folder(location, path, self._source.path):
+                if not belongs_to(self._source.path, location):
                     raise GraphoptError(f"{where} is outside the model's folder")
                 if not path.is_file():
                     raise GraphoptError(f"{where} is missing")
@@ -102,14 +102,6 @@ class TensorReader:
             except (OSError, ValueError, RuntimeError) as error:
                 raise GraphoptError(f"{where} cannot be read: {cause(error)}") from None
         return self.weight_files[location]
-
-
-def _leaves_folder(location: str, path: Path, model: Path) -> bool:
-    if PurePosixPath(location).is_absolute() or PureWindowsPath(location).anchor:
-        return True
-    # Model caches link a model and its weights into one other folder, so that one counts too.
-    folders = (model.parent.resolve(), model.resolve().parent)
-    return not any(path.resolve().is_relative_to(folder) for folder in folders)
 
 
 def _explain_short(file: WeightFile, needed: int) -> str:
