@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +13,17 @@ from graphopt.errors import GraphoptError, UnsupportedError, listing, quote, sol
 from graphopt.inference import analyze
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.building.editing import Names, remove_dead, take_over
-from graphopt.ir.nodes import all_graphs, defined_values, describe, use_count
+from graphopt.ir.nodes import all_graphs, defined_values, describe, reads, use_count
 from graphopt.ir.symbolic.dims import declarable
 from graphopt.passes.transforms.cleanup import unlist_legacy_weights
+from graphopt.passes.transforms.freeing.freed import free_written_sizes
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 """Shapes go by the input's name, which may be empty for a sole one.
 
 -1 is dynamic; None is as before.
 """
+_log = logging.getLogger("graphopt")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Interface:
     """A Cast gives each of these inputs and outputs its type."""
     floats: ir.DataType | None = None
     """This is the type of every other float32 input and output."""
+    warned: set[str] = field(default_factory=set, compare=False, repr=False)
+    """A model may be loaded several times, and each warning is given once."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -50,7 +55,10 @@ class Interface:
         if self.dropped_outputs:
             _drop(graph, self.dropped_outputs)
         if self.input_shapes or self.dims:
-            _reshape(model, self.input_shapes, self.dims)
+            for warning in _reshape(model, self.input_shapes, self.dims):
+                if warning not in self.warned:
+                    self.warned.add(warning)
+                    _log.warning("%s", warning)
         if self.types or self.floats:
             _retype(model, self.types, self.floats)
         return model
@@ -96,9 +104,12 @@ def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None
     unlist_legacy_weights(model)
     graph, facts = model.graph, analyze(model)
     values = {value.name: value for value in defined_values(graph) if value.name}
+    dynamic = _after_dynamic_inputs(graph, facts)
     for name in (*inputs, *outputs):
         value = values.get(name) or _not_found("value", name, values)
         if value.type is None or not (value.is_graph_input() or value.is_graph_output()):
+            if facts.shape(value) is None and value in dynamic and value.shape is not None:
+                value.shape = _without_stale_sizes(value.shape)
             _declare(value, facts)
         if value.type is None:
             raise GraphoptError(
@@ -125,8 +136,23 @@ def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None
     graph.inputs[:] = starts + needed
 
 
-def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
+def _after_dynamic_inputs(graph: ir.Graph, facts: Facts) -> set[ir.Value]:
+    found = {value for value in graph.inputs if facts.static_shape(value) is None}
+    for node in graph:
+        if not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
+
+
+def _without_stale_sizes(declared: ir.Shape) -> ir.Shape:
+    """A tool may have noted the shape of one run, or of a batch of 1."""
+    return ir.Shape(None if declared.is_static() or size == 1 else size for size in declared)
+
+
+def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> list[str]:
+    """Returns a warning for each size that the graph may hold at its old value."""
     ports = {value.name or "": value for value in model.graph.inputs}
+    old = {value: value.shape for value in ports.values()}
     invalid = set(analyze(model).invalid)
     for name, shape in shapes.items():
         name = name or sole_input([n for n, value in ports.items() if not value.is_initializer()])
@@ -149,6 +175,7 @@ def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
             value.shape = ir.Shape(
                 s if isinstance(s, int) else dims.get(str(s), s) for s in value.shape
             )
+    warnings = free_written_sizes(model, old)
     facts = analyze(model)
     for node, reason in facts.invalid.items():
         if node not in invalid and node.graph is model.graph:
@@ -159,6 +186,7 @@ def _reshape(model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
                 # What was declared may have held only for the old sizes.
                 value.shape = value.shape and ir.Shape([None] * len(value.shape))
                 _declare(value, facts)
+    return warnings
 
 
 def _changed_size(old: Any, new: int | str | None) -> Any:
