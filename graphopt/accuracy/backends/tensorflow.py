@@ -46,13 +46,15 @@ def _signature_runner(tf: Any, folder: Path, signature: str | None) -> Runner:
         known = loaded.signatures
         function = known.get(signature or "serving_default") or next(iter(known.values()))
         results = function(**{name: tf.constant(value) for name, value in feed.items()})
-        return {name: np.asarray(value) for name, value in results.items()}
+        return {name: _array(value) for name, value in results.items()}
 
     return run
 
 
 def _graph_runner(tf: Any, path: Path, names: list[str]) -> Runner:
     from google.protobuf import text_format
+
+    from graphopt.parsers.tensorflow.tables import FILLS_TABLE
 
     message, graph, fetches = tf.compat.v1.GraphDef(), tf.Graph(), {}
     if is_binary(path):
@@ -65,4 +67,13 @@ def _graph_runner(tf: Any, path: Path, names: list[str]) -> Runner:
         with suppress(KeyError, ValueError):  # The conversion has values of its own.
             fetches[name] = graph.get_tensor_by_name(name)
     session = tf.compat.v1.Session(graph=graph)
-    return lambda feed: {name: np.asarray(x) for name, x in session.run(fetches, feed).items()}
+    session.run([op for op in graph.get_operations() if op.type in FILLS_TABLE])
+    return lambda feed: {name: _array(x) for name, x in session.run(fetches, feed).items()}
+
+
+def _array(value: Any) -> Any:
+    """TensorFlow's strings are bytes, and every other backend's are text."""
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    if array.dtype.kind not in "OS":
+        return array
+    return np.array([text.decode() for text in array.flat], object).reshape(array.shape)

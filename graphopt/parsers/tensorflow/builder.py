@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,9 +15,10 @@ import onnx_ir as ir
 from graphopt.errors import GraphoptError, UnsupportedError
 from graphopt.inference import ALL_INFERENCES
 from graphopt.ir.analysis.engine import Analysis
-from graphopt.ir.analysis.facts import Fact
-from graphopt.ir.io.weights import Tensor, dims_of
-from graphopt.ir.nodes import attribute_of, made_by, operand
+from graphopt.ir.analysis.facts import Fact, constant_fact
+from graphopt.ir.folding.evaluate import evaluate
+from graphopt.ir.io.weights import Array, Tensor, dims_of, tensor_of
+from graphopt.ir.nodes import attribute_of, is_random, made_by, operand, present, subgraphs
 from graphopt.ir.symbolic.dims import Shape
 
 T = TypeVar("T")
@@ -24,6 +26,19 @@ OPSET = 18
 Type = ir.DataType
 Operand = ir.Value | float | Sequence[int] | None
 """A number takes the type of the first value beside it, and a list is int64."""
+
+
+@dataclass(frozen=True)
+class Complex:
+    """This is a complex tensor. Its parts have one shape."""
+
+    real: ir.Value
+    imag: ir.Value
+    pairs: ir.Value | None = None
+    """These are both parts along a last axis, if that is how they were made."""
+
+    def map(self, function: Callable[[ir.Value], ir.Value]) -> Complex:
+        return Complex(function(self.real), function(self.imag))
 
 
 class GraphBuilder(Analysis):
@@ -38,7 +53,7 @@ class GraphBuilder(Analysis):
         """This says what one converter wants a later one to know about a value."""
         self._taken = {value.name for value in model.graph.inputs}
         self._counts: Counter[str] = Counter()
-        self._literals: dict[tuple[Type, tuple[int, ...], bytes], ir.Value] = {}
+        self._literals: dict[tuple[Type, tuple[int, ...], object], ir.Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -73,6 +88,10 @@ class GraphBuilder(Analysis):
             raise GraphoptError(self.invalid[node])
         return results
 
+    def raise_opset(self, opset: int) -> None:
+        """Every node that a converter makes means the same from opset 18 to 20."""
+        self.opset = max(self.opset, opset)
+
     def value(self) -> ir.Value:
         return ir.Value(name=self.fresh(self.stem))
 
@@ -95,9 +114,12 @@ class GraphBuilder(Analysis):
 
     def constant(self, values: Any, dtype: Type = Type.INT64) -> ir.Value:
         array = np.array(values, dtype.numpy())
-        key = dtype, array.shape, array.tobytes()
+        is_text = dtype == Type.STRING
+        key = dtype, array.shape, tuple(array.flat) if is_text else array.tobytes()
         if key not in self._literals:
-            self._literals[key] = self.weight(ir.Tensor(array, dtype), "const")
+            self._literals[key] = self.weight(
+                tensor_of(array) if is_text else ir.Tensor(array, dtype), "const"
+            )
         return self._literals[key]
 
     def weight(self, tensor: Tensor, stem: str | None = None) -> ir.Value:
@@ -131,6 +153,26 @@ class GraphBuilder(Analysis):
             return list(ints)
         return known(self.array(x), what).reshape(-1).tolist()
 
+    def computed(self, x: ir.Value) -> Array | None:
+        """Returns the values of `x`, if it follows from constants alone."""
+        pending = [x]
+        while pending:
+            if self.tensor(value := pending[-1]) is not None:
+                pending.pop()
+            elif (
+                not (node := value.producer()) or node.domain or subgraphs(node) or is_random(node)
+            ):
+                return None
+            elif unknown := [source for source in present(node) if self.tensor(source) is None]:
+                pending += unknown
+            else:
+                self.infer(node)
+                tensors = evaluate(self, node) or [None]
+                if None in tensors:
+                    return None
+                self.table |= zip(node.outputs, map(constant_fact, filter(None, tensors)))
+        return self.array(x)
+
     def number(self, x: ir.Value, what: str) -> Any:
         (only,) = self.numbers(x, what)
         return only
@@ -153,6 +195,10 @@ class GraphBuilder(Analysis):
     def count_to(self, stop: ir.Value) -> ir.Value:
         return self.Range(0, stop, 1)
 
+    def places_in(self, x: ir.Value) -> ir.Value:
+        """Returns 0, 1, 2, ... in the shape of `x`."""
+        return self.reshape(self.count_to(self.Size(x)), self.Shape(x))
+
     def reshape(self, x: ir.Value, *sizes: ir.Value | int) -> ir.Value:
         """A 0 is a size, as in TensorFlow."""
         target = self.vector(*sizes)
@@ -171,6 +217,17 @@ class GraphBuilder(Analysis):
         if dtype.is_integer() and dtype not in (Type.INT32, Type.INT64, Type.UINT8):
             return self.cast(self.Where(test, self.cast(yes), self.cast(no)), dtype)
         return self.Where(test, yes, no)
+
+    def as_complex(self, real: ir.Value) -> Complex:
+        return Complex(real, self.filled(0, self.type_of(real), self.Shape(real)))
+
+    def from_pairs(self, pairs: ir.Value) -> Complex:
+        return Complex(self.element(pairs, 0, axis=-1), self.element(pairs, 1, axis=-1), pairs)
+
+    def as_pairs(self, z: Complex) -> ir.Value:
+        return z.pairs or self.Concat(
+            self.Unsqueeze(z.real, [-1]), self.Unsqueeze(z.imag, [-1]), axis=-1
+        )
 
     def unsqueezed_from(self, x: ir.Value) -> tuple[ir.Value, int] | None:
         """Returns what `x` is with one more axis, and that axis."""

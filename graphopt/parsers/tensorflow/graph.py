@@ -13,15 +13,28 @@ from graphopt.parsers.tensorflow.tensors import TypeCode, shape_of
 
 # In a function, an input names the output that it reads. These operators have more than one.
 _OUTPUT_NAMES = {
+    "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
     "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+    "DenseToDenseSetOperation": "result_indices result_values result_shape",
+    "GRUBlockCell": "r u c h",
+    "LSTMBlockCell": "i cs f o ci co h",
+    "ListDiff": "out idx",
+    "MaxPoolWithArgmax": "output argmax",
     "NonMaxSuppressionV4": "selected_indices valid_outputs",
     "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
     "Merge": "output value_index",
+    "RaggedRange": "rt_nested_splits rt_dense_values",
+    "RaggedTensorToSparse": "sparse_indices sparse_values sparse_dense_shape",
+    "SoftmaxCrossEntropyWithLogits": "loss backprop",
     "SparseFillEmptyRows": "output_indices output_values empty_row_indicator reverse_index_map",
     "SparseReshape": "output_indices output_shape",
+    "SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+    "StringSplit": "indices values shape",
+    "StringSplitV2": "indices values shape",
     "Switch": "output_false output_true",
     "TensorArrayV3": "handle flow",
     "TensorArrayConcatV3": "value lengths",
+    "TensorListConcat": "tensor lengths",
     "TensorListConcatV2": "tensor lengths",
     "TensorListPopBack": "output_handle tensor",
     "TopKV2": "values indices",
@@ -32,6 +45,7 @@ _OUTPUT_NAMES = {
     "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3",
 )
 PARAMETER = "_Arg"
+DEEPEST_CALL = 48
 
 
 class Ref(NamedTuple):
@@ -106,6 +120,8 @@ class Callee:
             name, *rest = text.split(":")
             if len(rest) != 2:
                 return Ref.parse(text)
+            if rest[0] == "output_dense_values":  # It follows a list of a ragged tensor's splits.
+                return Ref(name, -1)
             outputs = _OUTPUT_NAMES.get(ops.get(name, ""), "").split()
             return (
                 Ref(name, outputs.index(rest[0]))

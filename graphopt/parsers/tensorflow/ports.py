@@ -9,10 +9,11 @@ from typing import Any
 
 from graphopt.errors import GraphoptError, listing, quote
 from graphopt.parsers.tensorflow.graph import Node, Ref
-from graphopt.parsers.tensorflow.scope import WRITES_VARIABLE
+from graphopt.parsers.tensorflow.state import WRITES_VARIABLE
+from graphopt.parsers.tensorflow.tables import FILLS_TABLE
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-_NEVER_OUTPUTS = ("Assert", "NoOp", "PrintV2", "SaveV2", "MergeV2Checkpoints")
+_NEVER_OUTPUTS = ("Assert", "NoOp", "PrintV2", "SaveV2", "MergeV2Checkpoints", *FILLS_TABLE)
 _RATHER_NOT_OUTPUTS = ("Const", *PLACEHOLDERS)
 
 

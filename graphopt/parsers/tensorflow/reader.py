@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,15 @@ from graphopt.parsers.tensorflow.ports import (
     unread_nodes,
 )
 from graphopt.parsers.tensorflow.pruning import prune
-from graphopt.parsers.tensorflow.scope import Missing, Scope
-from graphopt.parsers.tensorflow.tensors import TypeCode
+from graphopt.parsers.tensorflow.scope import Missing, Scope, Stored
+from graphopt.parsers.tensorflow.state import changed_variables
+from graphopt.parsers.tensorflow.tables import Tables, assets_of
+from graphopt.parsers.tensorflow.tensors import Declared, TypeCode
 from graphopt.parsers.tensorflow.variables import Variables
 from graphopt.version import __version__
 
 _IR_VERSION = 8
+_DEQUEUES = ("IteratorGetNext", "QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2")
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22
 """In earlier graphs, a Placeholder's empty shape means an unknown rank."""
 
@@ -44,6 +47,7 @@ def read_model(path: Path, kind: str, signature: str | None, ends: Ends) -> ir.M
     except OSError as error:
         raise GraphoptError(f"cannot read the file: {cause(error)}") from None
     proto, ports, variable = parse(file, kind), Ports(), _refuse_variable
+    assets = {}
     if kind == "SavedModel":
         meta_graph = serving_graph(proto)
         proto, ports = meta_graph.graph_def, signature_ports(meta_graph, signature)
@@ -52,10 +56,12 @@ def read_model(path: Path, kind: str, signature: str | None, ends: Ends) -> ir.M
     nodes = read_graph(proto)
     if kind == "SavedModel":
         variable = Variables(path.parent, nodes, meta_graph.saver_def.restore_op_name).read
+        assets = assets_of(meta_graph)
     if 0 < proto.versions.producer < _FIRST_WITH_SCALAR_PLACEHOLDERS:
         for node in (node for node in nodes.values() if node.op == "Placeholder"):
             node.attributes["shape"] = node.attributes.get("shape") or None
-    model = _Conversion(nodes, ports, ends, file, variable).model()
+    stored = Stored(file, variable, Tables(nodes, path, assets))
+    model = _Conversion(nodes, ports, ends, stored).model()
     validate(model)
     set_extras(model, Extras(file.path, from_tensorflow=True))
     return model
@@ -66,16 +72,8 @@ def _refuse_variable(node: Node) -> Tensor:
 
 
 class _Conversion:
-    def __init__(
-        self,
-        nodes: dict[str, Node],
-        ports: Ports,
-        ends: Ends,
-        file: WeightFile,
-        variable: Callable[[Node], Tensor],
-    ) -> None:
-        self._nodes, self._ports, self._ends = nodes, ports, ends
-        self._file, self._variable = file, variable
+    def __init__(self, nodes: dict[str, Node], ports: Ports, ends: Ends, stored: Stored) -> None:
+        self._nodes, self._ports, self._ends, self._stored = nodes, ports, ends, stored
         self._exits = {node.name for node in nodes.values() if node.op == "Exit"}
         self._read = {ref.node for node in nodes.values() for ref in node.inputs}
         self._original = set(nodes)
@@ -142,7 +140,8 @@ class _Conversion:
         names = {"producer_name": "graphopt, from TensorFlow", "producer_version": __version__}
         b = GraphBuilder(ir.Model(graph, ir_version=_IR_VERSION, **names))  # type: ignore[arg-type]
         b.reserve(reserved)
-        return Scope(b, self._file, self._variable), Body(self._nodes, [*inputs.values()], wanted)
+        body = Body(self._nodes, [*inputs.values()], wanted)
+        return Scope(b, self._stored, changed_variables(body)), body
 
     def _input(self, name: str, ref: Ref) -> ir.Value:
         try:
@@ -169,6 +168,8 @@ class _Conversion:
         if node.op.startswith("Placeholder") and isinstance(node.attributes.get("dtype"), TypeCode):
             shape = node.attributes.get("shape")
             return node.attributes["dtype"].onnx, shape if isinstance(shape, tuple) else None
+        if node.op in _DEQUEUES and (dequeued := _dequeued(self._nodes, node, ref.output)):
+            return dequeued
         sources = {str(Ref(x.name)): Ref(x.name) for x in before[:-1] if x.op in PLACEHOLDERS}
         scope, body = self._begin(sources, [ref], ())
         (value,) = scope.call(body, scope.b.graph.inputs)
@@ -184,6 +185,19 @@ class _Conversion:
         return code.onnx, next(iter(node.attributes.get("_output_shapes", [])[ref.output :]), None)
 
 
+def _dequeued(
+    nodes: Mapping[str, Node], node: Node, output: int
+) -> tuple[ir.DataType, Declared] | None:
+    """Describes what an iterator or a queue gives. A queue knows the shape of one element."""
+    settings = node.attributes
+    types = settings.get("output_types", settings.get("component_types", []))
+    queue = nodes[node.inputs[0].node].attributes if node.inputs else {}
+    shape = next(iter(settings.get("output_shapes", queue.get("shapes", []))[output:]), None)
+    if shape is not None and node.op.startswith(("QueueDequeueMany", "QueueDequeueUpTo")):
+        shape = (None, *shape)
+    return (types[output].onnx, shape) if output < len(types) else None
+
+
 def _finish(b: GraphBuilder, results: Mapping[str, Any]) -> None:
     graph, taken = b.graph, {value.name: value for value in b.graph.inputs}
     holders = {
@@ -191,7 +205,7 @@ def _finish(b: GraphBuilder, results: Mapping[str, Any]) -> None:
     } | graph.initializers.data
     for name, value in results.items():
         if not isinstance(value, ir.Value):
-            raise UnsupportedError(f"output {quote(name)} is a list or is complex")
+            raise UnsupportedError(f"output {quote(name)} is a list, a table or complex")
         if taken.get(name) is not value:
             b.stem = name.rpartition(":")[0] or name
             if name in taken:
@@ -204,6 +218,10 @@ def _finish(b: GraphBuilder, results: Mapping[str, Any]) -> None:
             value.shape = None if shape is None else ir.Shape(map(declarable, shape))
         graph.outputs.append(value)
     prune(b.model)
+    for owner in (graph, *(function.graph for function in b.model.functions.values())):
+        owner.opset_imports[""] = b.opset
+    if b.opset > OPSET:
+        b.model.ir_version = _IR_VERSION + 1
 
 
 def _explanation(missing: Missing) -> str:

@@ -28,7 +28,7 @@ _WITHOUT_MEANING = frozenset(
 class Converter:
     function: Callable[..., Any]
     takes: Literal["tensors", "anything", "scope"]
-    """With "anything", inputs may be lists or complex; with "scope", also missing."""
+    """With "anything", inputs may be lists, tables or complex; with "scope", also missing."""
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -53,7 +53,20 @@ class Converter:
         return keywords
 
 
+@dataclass(frozen=True)
+class Plain:
+    """This is a node's converter for real values, with the builder and the attributes given."""
+
+    op: str
+    function: Callable[..., Any]
+    keywords: dict[str, Any]
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.function(*inputs, **self.keywords)
+
+
 CONVERTERS: dict[str, Converter] = {}
+COMPLEX_CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 
 def converts(
@@ -66,6 +79,16 @@ def converts(
 
     def register(function: _Function) -> _Function:
         CONVERTERS.update(dict.fromkeys(ops, Converter(function, takes)))
+        return function
+
+    return register
+
+
+def converts_complex(*ops: str) -> Callable[[_Function], _Function]:
+    """Registers `function(builder, plain, *inputs)` for the nodes that have a complex input."""
+
+    def register(function: _Function) -> _Function:
+        COMPLEX_CONVERTERS.update(dict.fromkeys(ops, function))
         return function
 
     return register

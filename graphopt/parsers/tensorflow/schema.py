@@ -21,7 +21,12 @@ REFERENCE = 100
 _MESSAGES = {
     "SavedModel": "2 meta_graphs MetaGraph*",
     "MetaGraph": "1 meta_info_def MetaInfo, 2 graph_def Graph, 3 saver_def Saver, "
-    "5 signature_def SignatureEntry*",
+    "4 collection_def CollectionEntry*, 5 signature_def SignatureEntry*, 6 asset_file_def Asset*",
+    "CollectionEntry": "1 key string, 2 value Collection",
+    "Collection": "5 any_list PackedList",
+    "PackedList": "1 value Packed*",
+    "Packed": "2 value bytes",
+    "Asset": "1 tensor_info Port, 2 filename string",
     "MetaInfo": "4 tags string*",
     "Saver": "3 restore_op_name string",
     "SignatureEntry": "1 key string, 2 value Signature",
@@ -47,6 +52,7 @@ _MESSAGES = {
     "Tensor": "1 dtype Type, 2 tensor_shape Shape, 4 tensor_content bytes, 5 float_val float*, "
     "6 double_val double*, 7 int_val int32*, 8 string_val bytes*, 10 int64_val int64*, "
     "11 bool_val bool*, 13 half_val int32*, 16 uint32_val uint32*, 17 uint64_val uint64*, "
+    "9 scomplex_val float*, 12 dcomplex_val double*, "
     "1000 in_place uint64*",  # Ours: the offset and length of content that is left in the file.
     "BundleHeader": "1 num_shards int32, 2 endianness int32",
     "BundleEntry": "1 dtype Type, 2 shape Shape, 3 shard_id int32, 4 offset int64, 5 size int64, "

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -13,15 +13,12 @@ from graphopt import progress
 from graphopt.errors import GraphoptError, UnsupportedError, cause, quote
 from graphopt.ir.io.weights import Tensor, WeightFile
 from graphopt.ir.symbolic.dims import ShapeConflict
-from graphopt.parsers.tensorflow.builder import GraphBuilder
-from graphopt.parsers.tensorflow.graph import Body, Node, Ref, in_order
-from graphopt.parsers.tensorflow.registry import CONVERTERS
+from graphopt.parsers.tensorflow.builder import Complex, GraphBuilder
+from graphopt.parsers.tensorflow.graph import DEEPEST_CALL, Body, Node, Ref, in_order
+from graphopt.parsers.tensorflow.registry import COMPLEX_CONVERTERS, CONVERTERS, Plain
+from graphopt.parsers.tensorflow.tables import Tables
 
-DEEPEST_CALL = 48
 MOST_NODES = 2_000_000
-WRITES_VARIABLE = re.compile(
-    r"Assign.*|(Resource)?(Sparse)?Apply.*|ResourceScatter.*|Scatter(Nd)?(Add|Sub|Update)"
-)
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,10 @@ class Missing:
     """These are the operator, the reason, and the node."""
 
     @staticmethod
+    def at(node: Node, reason: str) -> Missing:
+        return Missing(frozenset({(node.op, reason, quote(node.name))}))
+
+    @staticmethod
     def among(*values: object) -> Missing | None:
         found = [value.causes for value in values if isinstance(value, Missing)]
         return Missing(max(found, key=len).union(*found)) if found else None
@@ -44,11 +45,19 @@ Made = dict[str, Sequence[Any] | Missing]
 """These are the outputs of each node."""
 
 
+@dataclass(frozen=True)
+class Stored:
+    """This is what the model's files hold beside the graph."""
+
+    file: WeightFile
+    variable: Callable[[Node], Tensor]
+    tables: Tables
+
+
 class Scope:
-    def __init__(
-        self, b: GraphBuilder, file: WeightFile, variable: Callable[[Node], Tensor]
-    ) -> None:
-        self.b, self.file, self.variable = b, file, variable
+    def __init__(self, b: GraphBuilder, stored: Stored, changed: Mapping[str, Node]) -> None:
+        """`changed` has the variables that a run changes, each with a node that does so."""
+        self.b, self.stored, self.changed = b, stored, changed
         self.node, self.body = Node("", ""), Body({}, [], [])
         """These are the node and the body at hand."""
         self._depth = self._converted = 0
@@ -58,16 +67,7 @@ class Scope:
 
     def results(self, body: Body, arguments: Sequence[Any], made: Made) -> list[Any]:
         given = dict(zip(body.parameters, arguments))
-        ordered: Iterable[Node] = body.nodes.values()
-        if not body.is_function:
-            ordered = in_order(body.nodes, body.results, given, controls=True)
-        writers = [
-            _missing(node, "it changes a variable; export the model for inference")
-            for node in ordered
-            if WRITES_VARIABLE.fullmatch(node.op)
-        ]
-        results = (_lookup(body, ref, given, made) for ref in body.results)
-        return [Missing.among(value, *writers) or value for value in results]
+        return [_lookup(body, ref, given, made) for ref in body.results]
 
     def evaluate(self, body: Body, arguments: Sequence[Any]) -> Made:
         if len(arguments) != len(body.parameters):
@@ -100,12 +100,19 @@ class Scope:
             keywords = converter.keywords(node)
             if converter.takes != "scope" and (missing := Missing.among(*inputs)):
                 return missing
-            if converter.takes == "tensors" and not all(isinstance(x, ir.Value) for x in inputs):
+            plain = Plain(
+                node.op,
+                partial(converter.function, self if converter.takes == "scope" else self.b),
+                keywords,
+            )
+            if node.op in COMPLEX_CONVERTERS and any(isinstance(x, Complex) for x in inputs):
+                results = COMPLEX_CONVERTERS[node.op](self.b, plain, *inputs)
+            elif converter.takes != "tensors" or all(isinstance(x, ir.Value) for x in inputs):
+                results = plain(*inputs)
+            else:
                 raise UnsupportedError("an input is a list or is complex")
-            first = self if converter.takes == "scope" else self.b
-            results = converter.function(first, *inputs, **keywords)
         except UnsupportedError as error:
-            return Missing.among(*inputs, _missing(node, str(error))) or ()
+            return Missing.among(*inputs, Missing.at(node, str(error))) or ()
         except _Located:
             raise
         except AttributeError:
@@ -132,9 +139,5 @@ def _lookup(body: Body, ref: Ref, given: Mapping[Ref, Any], made: Made) -> Any:
     if isinstance(outputs := made[ref.node], Missing):
         return outputs
     if ref.output >= len(outputs):
-        return _missing(body.nodes[ref.node], f"its output {ref.output} is read")
+        return Missing.at(body.nodes[ref.node], f"its output {ref.output} is read")
     return outputs[ref.output]
-
-
-def _missing(node: Node, reason: str) -> Missing:
-    return Missing(frozenset({(node.op, reason, quote(node.name))}))

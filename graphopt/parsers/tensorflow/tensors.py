@@ -28,6 +28,7 @@ _LISTS = {
     "UINT32": "uint32_val",
     "UINT64": "uint64_val",
 } | dict.fromkeys(("INT8", "INT16", "INT32", "UINT8", "UINT16"), "int_val")
+_PARTS = {"COMPLEX64": ir.DataType.FLOAT, "COMPLEX128": ir.DataType.DOUBLE}
 
 
 class TypeCode(int):
@@ -40,8 +41,23 @@ class TypeCode(int):
             raise UnsupportedError(f"its type is {name.lower()}")
         return ir.DataType[name]
 
+    @property
+    def is_complex(self) -> bool:
+        return TYPE_NAMES[self % REFERENCE] in _PARTS
 
-INT32, INT64 = (TypeCode(TYPE_NAMES.index(name)) for name in ("INT32", "INT64"))
+    @property
+    def part(self) -> ir.DataType:
+        """This is the type of a complex number's parts, or else the type itself."""
+        return _PARTS[TYPE_NAMES[self % REFERENCE]] if self.is_complex else self.onnx
+
+    def stored_shape(self, proto: Any) -> tuple[int, ...]:
+        """A complex tensor is read as pairs, along one more axis."""
+        return static_shape_of(proto) + (2,) * self.is_complex
+
+
+FLOAT, INT32, INT64, VARIANT = (
+    TypeCode(TYPE_NAMES.index(name)) for name in ("FLOAT", "INT32", "INT64", "VARIANT")
+)
 
 
 def shape_of(proto: Any) -> Declared:
@@ -57,7 +73,10 @@ def static_shape_of(proto: Any) -> tuple[int, ...]:
 
 def listed_values(proto: Any) -> np.ndarray[Any, Any]:
     """The last of the listed values repeats to fill the shape."""
-    dtype = TypeCode(proto.dtype).onnx
+    dtype = TypeCode(proto.dtype).part
+    if TypeCode(proto.dtype).is_complex:
+        parts = [*proto.scomplex_val, *proto.dcomplex_val] or [0, 0]
+        return np.array(parts, dtype.numpy()).reshape(-1, 2)
     values = list(getattr(proto, _LISTS[dtype.name]))
     if dtype == ir.DataType.STRING:
         return np.array(values or [b""], object)
@@ -69,7 +88,8 @@ def listed_values(proto: Any) -> np.ndarray[Any, Any]:
 
 
 def read_tensor(proto: Any, file: WeightFile) -> Tensor:
-    dtype, shape = TypeCode(proto.dtype).onnx, static_shape_of(proto.tensor_shape)
+    code = TypeCode(proto.dtype)
+    dtype, shape = code.part, code.stored_shape(proto.tensor_shape)
     count = math.prod(shape)
     if proto.in_place or proto.tensor_content:
         if dtype == ir.DataType.STRING:
@@ -81,14 +101,14 @@ def read_tensor(proto: Any, file: WeightFile) -> Tensor:
             return FileTensor(file, offset, dtype, shape)
         return ir.Tensor(np.frombuffer(proto.tensor_content, dtype.numpy()).reshape(shape), dtype)
     values = listed_values(proto)
-    if len(values) > max(count, 1):
+    if len(values) > 1 and values.size > count:
         raise GraphoptError(f"{len(values)} values do not fit shape {list(shape)}")
     if count * values.itemsize > _LARGEST_FILLED:
         raise UnsupportedError("its last value repeats to fill more than 2 GiB")
 
     def filled() -> np.ndarray[Any, Any]:
-        whole = np.full(count, values[-1], values.dtype)
-        whole[: len(values)] = values[:count]
+        whole = np.empty((count // values[:1].size, *values.shape[1:]), values.dtype)
+        whole[: len(values)], whole[len(values) :] = values[: len(whole)], values[-1:]
         return whole.reshape(shape)
 
     return tensor_of(filled()) if dtype == ir.DataType.STRING else derive(filled, [], dtype, shape)

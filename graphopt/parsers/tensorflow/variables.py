@@ -19,7 +19,7 @@ from graphopt.ir.io.wire import read_varint
 from graphopt.parsers.tensorflow.formats import INDEX_MAGIC
 from graphopt.parsers.tensorflow.graph import Body, Callee, Node, Ref, in_order
 from graphopt.parsers.tensorflow.schema import message
-from graphopt.parsers.tensorflow.tensors import TypeCode, listed_values, static_shape_of
+from graphopt.parsers.tensorflow.tensors import TypeCode, listed_values
 
 _FOOTER_BYTES = 48
 _DEEPEST_CALL = 8
@@ -40,7 +40,8 @@ class Variables:
             raise GraphoptError(
                 f"variables/variables.index has no {quote(key.decode(errors='replace'))}"
             )
-        dtype, shape = TypeCode(entry.dtype).onnx, static_shape_of(entry.shape)
+        code = TypeCode(entry.dtype)
+        dtype, shape = code.part, code.stored_shape(entry.shape)
         if entry.slices or dtype == ir.DataType.STRING:
             raise UnsupportedError("the variable is partitioned, or holds strings")
         file = self._shard(entry.shard_id)

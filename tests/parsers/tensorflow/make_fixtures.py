@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from make_saved_models import write_archive
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "tensorflow"
@@ -971,3 +972,4 @@ if __name__ == "__main__":
     FOLDER.mkdir()
     write_graphs()
     write_saved_models()
+    write_archive()

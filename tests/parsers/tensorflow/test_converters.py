@@ -59,9 +59,10 @@ def test_results_are_tensorflows(name, tmp_path):
 
 def test_every_converter_is_in_some_graph():
     graphs = [message("Graph").FromString(ARCHIVE.read(f"{name}.pb")) for name in NAMES]
-    for folder in ("saved_1", "saved_2"):
-        saved = (ROOT / "tests/fixtures/tensorflow" / folder / "saved_model.pb").read_bytes()
-        graphs.append(message("SavedModel").FromString(saved).meta_graphs[0].graph_def)
+    saved = [path.read_bytes() for path in (ROOT / "tests/fixtures").glob("tensorflow/*/*.pb")]
+    with zipfile.ZipFile(ROOT / "tests/fixtures/tensorflow/saved.zip") as archive:
+        saved += [archive.read(name) for name in archive.namelist() if name.endswith(".pb")]
+    graphs += [message("SavedModel").FromString(x).meta_graphs[0].graph_def for x in saved]
     bodies = [graph.node for graph in graphs] + [
         f.node_def for graph in graphs for f in graph.library.function
     ]

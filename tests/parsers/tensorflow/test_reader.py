@@ -91,6 +91,26 @@ def test_a_graph_is_cut_before_it_is_converted(written, suffix):
     assert graphopt.load(written(GRAPH), inputs=["r"]).graph.inputs[0].shape == ["x_dim0", 3]
 
 
+TYPES = "value { list { type: [DT_INT64, DT_FLOAT] } }"
+SHAPES = "value { list { shape {} shape { dim { size: 3 } } } }"
+
+
+@pytest.mark.parametrize(
+    ("op", "types", "own", "sources", "rank"),
+    [
+        ("IteratorGetNext", "output_types", "output_shapes", "_unused", 1),
+        ("QueueDequeueV2", "component_types", "_unused", "shapes", 1),
+        ("QueueDequeueUpToV2", "component_types", "_unused", "shapes", 2),
+    ],
+)
+def test_what_a_pipeline_gives_can_be_an_input(written, op, types, own, sources, rank):
+    text = node("source", "Source", more=f'attr {{ key: "{sources}" {SHAPES} }}')
+    settings = f'attr {{ key: "{types}" {TYPES} }} attr {{ key: "{own}" {SHAPES} }}'
+    text += node("next", op, "source", more=settings) + node("y", "Neg", "next:1")
+    (port,) = graphopt.load(written(text), inputs=["next:1"]).graph.inputs
+    assert (port.dtype.name, len(port.shape), port.shape[-1]) == ("FLOAT", rank, 3)
+
+
 def test_a_given_shape_supplies_a_rank_that_a_converter_needs(written):
     path = written(
         placeholder("x")

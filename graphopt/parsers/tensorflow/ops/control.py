@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
-from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
+from graphopt.parsers.tensorflow.builder import Complex, GraphBuilder, Type, known
 from graphopt.parsers.tensorflow.graph import Callee
 from graphopt.parsers.tensorflow.ops.lists import List, Listed, as_sequence
 from graphopt.parsers.tensorflow.registry import converts
@@ -94,11 +94,15 @@ def _choice(scope: Scope, test: Value, *branches: Callable[[], list[Any]]) -> li
     results = [Missing.among(yes, no) or (yes if yes is no else None) for yes, no in pairs]
     results = [None if isinstance(x, Value) and x.graph in graphs else x for x in results]
     differing = [place for place, result in enumerate(results) if result is None]
+    paired = {place for place in differing if isinstance(pairs[place][0], Complex)}
     returned: dict[int, list[Value | Listed]] = {place: [] for place in differing}
     for side, graph in enumerate(graphs):
         with b.inside(graph):
             for place in differing:
-                returned[place].append(add_output(b, pairs[place][side]))
+                result = pairs[place][side]
+                returned[place].append(
+                    add_output(b, b.as_pairs(result) if place in paired else result)
+                )
     attributes = dict(zip(("then_branch", "else_branch"), graphs))
     for place, output in zip(differing, b.make("If", [test], attributes, len(differing) or 1)):
         yes, no = returned[place]
@@ -107,7 +111,7 @@ def _choice(scope: Scope, test: Value, *branches: Callable[[], list[Any]]) -> li
                 yes, sequence=output, rank=no.rank if yes.rank is None else yes.rank
             )
         else:
-            results[place] = output
+            results[place] = b.from_pairs(output) if place in paired else output
     return results
 
 

@@ -12,7 +12,8 @@ from onnx_ir import Value
 from graphopt.errors import UnsupportedError
 from graphopt.ir.nodes import TENSORFLOW_DOMAIN
 from graphopt.ir.symbolic.polynomial import is_nonnegative
-from graphopt.parsers.tensorflow.builder import OPSET, GraphBuilder, Type
+from graphopt.parsers.tensorflow.builder import OPSET, Complex, GraphBuilder, Type
+from graphopt.parsers.tensorflow.ops.strings import join, same_strings
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.scope import Scope
 from graphopt.parsers.tensorflow.tensors import (
@@ -45,8 +46,10 @@ _RENAMED = {name: name for name in (
 @converts(*_RENAMED)
 def renamed(b: GraphBuilder, *operands: Value, op: str) -> Value:
     dtype = b.type_of(operands[0])
+    if dtype == Type.STRING and _RENAMED[op] == "Add":
+        return join(b, *operands)
     if dtype == Type.STRING:
-        raise UnsupportedError("it works on strings")
+        raise UnsupportedError("it orders strings")
     if op == "IsInf" and dtype.bitwidth < 32:
         return b.IsInf(b.cast(operands[0], Type.FLOAT))
     return b.op(_RENAMED[op], *operands)
@@ -73,8 +76,11 @@ def print_(b: GraphBuilder, x: Value, *_: Value, first_n: int = -1, summarize: i
 
 
 @converts("Cast")
-def cast(b: GraphBuilder, x: Value, *, DstT: TypeCode, Truncate: Literal[False] = False) -> Value:
-    return b.cast(x, DstT.onnx)
+def cast(
+    b: GraphBuilder, x: Value, *, DstT: TypeCode, Truncate: Literal[False] = False
+) -> Value | Complex:
+    result = b.cast(x, DstT.part)
+    return b.as_complex(result) if DstT.is_complex else result
 
 
 @converts("Equal", "NotEqual")
@@ -82,9 +88,13 @@ def equal(
     b: GraphBuilder, x: Value, y: Value, *, op: str, incompatible_shape_error: bool = True
 ) -> Value:
     """Shapes that do not broadcast are an error either way."""
-    if b.type_of(x) == Type.STRING:
-        raise UnsupportedError("it works on strings")
-    return b.Equal(x, y) if op == "Equal" else b.Not(b.Equal(x, y))
+    same = same_strings(b, x, y) if b.type_of(x) == Type.STRING else b.Equal(x, y)
+    return same if op == "Equal" else b.Not(same)
+
+
+@converts("ApproximateEqual")
+def nearly_equal(b: GraphBuilder, x: Value, y: Value, *, tolerance: float = 1e-5) -> Value:
+    return b.Less(b.Abs(b.Sub(x, y)), tolerance)
 
 
 @converts("AddN", "AccumulateNV2")
@@ -103,7 +113,7 @@ def add_n(b: GraphBuilder, *addends: Value, shape: Declared = None) -> Value:
     return b.make(name, addends, {}, domain=TENSORFLOW_DOMAIN)[0]
 
 
-def _atan2(b: GraphBuilder, y: Value, x: Value) -> Value:
+def atan2(b: GraphBuilder, y: Value, x: Value) -> Value:
     def is_negative(v: Value) -> Value:
         return b.Or(b.Less(v, 0), b.Less(b.Reciprocal(v), 0))  # Which sees -0 too.
 
@@ -179,7 +189,7 @@ def _round(b: GraphBuilder, x: Value) -> Value:
 
 
 _COMPOSED: dict[str, Callable[..., Value]] = {
-    "Atan2": _atan2,
+    "Atan2": atan2,
     "ClipByValue": lambda b, x, low, high: (
         b.Clip(x, low, high) if _are_ordered_scalars(b, low, high) else b.Max(b.Min(x, high), low)
     ),
@@ -238,36 +248,3 @@ def shift(b: GraphBuilder, x: Value, amount: Value, *, op: str) -> Value:
     signs = b.Neg(b.cast(b.Less(x, 0), dtype))
     size = b.BitShift(b.cast(b.BitwiseXor(x, signs), Type.UINT64), steps, direction="RIGHT")
     return b.BitwiseXor(b.cast(size, dtype), signs)
-
-
-@converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(
-    b: GraphBuilder,
-    x: Value,
-    low: Value,
-    high: Value,
-    *,
-    num_bits: int = 8,
-    narrow_range: bool = False,
-) -> Value:
-    """The range is moved so that zero is one of its steps, and halves round up."""
-    first, last = int(narrow_range), 2**num_bits - 1
-    scale = b.Div(b.Sub(high, low), last - first)
-    zero = b.Floor(b.Add(b.Clip(b.Sub(first, b.Div(low, scale)), first, last), 0.5))
-    least, most = (b.Mul(b.Sub(limit, zero), scale) for limit in (first, last))
-    steps = b.Mul(b.Sub(b.Min(b.Max(x, least), most), least), b.Reciprocal(scale))
-    return _unless_zero(b, scale, b.Add(b.Mul(b.Floor(b.Add(steps, 0.5)), scale), least))
-
-
-@converts("FakeQuantWithMinMaxArgs")
-def fake_quantize_to_fixed_range(
-    b: GraphBuilder,
-    x: Value,
-    *,
-    min: float = -6.0,
-    max: float = 6.0,
-    num_bits: int = 8,
-    narrow_range: bool = False,
-) -> Value:
-    limits = (b.constant(limit, Type.FLOAT) for limit in (min, max))
-    return fake_quantize(b, x, *limits, num_bits=num_bits, narrow_range=narrow_range)

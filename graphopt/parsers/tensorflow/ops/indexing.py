@@ -98,6 +98,37 @@ def strided_slice(
     return b.Unsqueeze(x, [axis_of(n, shrunk) for n in sorted(new)]) if new else x
 
 
+@converts("TensorStridedSliceUpdate")
+def update_slice(
+    b: GraphBuilder,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    updates: Value,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Value:
+    places = strided_slice(
+        b,
+        b.places_in(x),
+        begin,
+        end,
+        strides,
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
+    updates = b.Reshape(b.Expand(updates, b.Shape(places)), [-1])
+    return b.reshape(b.ScatterElements(b.Reshape(x, [-1]), b.vector(places), updates), b.Shape(x))
+
+
 def _mirrored(b: GraphBuilder, place: Value | int | None) -> Value | int | None:
     return None if place is None else -1 - place if isinstance(place, int) else b.Sub(-1, place)
 

@@ -16,6 +16,7 @@ from graphopt.ir.symbolic.polynomial import Dim
 from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
+    VARIANT,
     Declared,
     TypeCode,
 )
@@ -33,6 +34,7 @@ class Reserved:
     """Nothing is set yet in this list."""
 
     dtype: Type
+    """This is UNDEFINED for a ragged tensor's rows, until a loop shows what it puts there."""
     length: Value
     element: Value | None
     """This is the shape of an element, with -1 for an unknown size; None for an unknown rank."""
@@ -47,6 +49,13 @@ class Listed:
     sequence: Value
     rank: int | None
     grows: bool = False
+
+
+@dataclass(frozen=True)
+class Uneven:
+    """These are the rows of a ragged tensor, which TensorFlow encodes as a vector of variants."""
+
+    items: Listed
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ def as_sequence(b: GraphBuilder, items: object) -> Listed:
     match items:
         case Listed():
             return items
+        case Reserved(Type.UNDEFINED):
+            raise UnsupportedError("it is a list of lists")
         case Reserved(dtype, count, element, grows):
             if b.ints(count) == (0,):
                 sequence = b.SequenceEmpty(dtype=int(dtype))
@@ -91,7 +102,9 @@ def _length_of(b: GraphBuilder, vector: Value | None) -> int | None:
 def as_tensor(b: GraphBuilder, items: object) -> Value:
     if isinstance(items, Stacked):
         return items.rows
-    if isinstance(items, Reserved):  # Unset elements are zeros, and empty if their shape is open.
+    if (
+        isinstance(items, Reserved) and items.dtype
+    ):  # Unset elements are zeros, and empty if their shape is open.
         shape = b.Max(items.element, 0) if items.element else b.constant([0])
         return b.filled(0, items.dtype, items.length, shape)
     listed = as_sequence(b, items)
@@ -110,16 +123,26 @@ def reserve(
     b: GraphBuilder, shape: Value, count: Value, *, op: str, element_dtype: TypeCode
 ) -> List:
     length = b.constant(0) if op == "EmptyTensorList" else b.cast(count)
+    if element_dtype == VARIANT:
+        return Reserved(Type.UNDEFINED, length, None)
     return Reserved(element_dtype.onnx, length, _element_shape(b, shape))
 
 
-@converts("TensorListFromTensor")
-def from_tensor(b: GraphBuilder, rows: Value, _: Value) -> List:
+@converts("TensorListFromTensor", takes="anything")
+def from_tensor(b: GraphBuilder, rows: object, _: Value) -> List:
+    if isinstance(rows, Uneven):
+        return rows.items
+    if not isinstance(rows, Value):
+        raise UnsupportedError("its elements are lists or are complex")
     return Stacked(rows)
 
 
 @converts("TensorListStack", takes="anything")
-def stack(b: GraphBuilder, items: List, shape: Value, *, num_elements: int = -1) -> Value:
+def stack(
+    b: GraphBuilder, items: List, shape: Value, *, element_dtype: TypeCode, num_elements: int = -1
+) -> Value | Uneven:
+    if element_dtype == VARIANT:
+        return Uneven(as_sequence(b, items))
     rows = as_tensor(b, items)
     if b.rank(rows) is None and (rank := _length_of(b, shape)) is not None:
         b.assume(rows, b.dtype(rows), [None] * (rank + 1))
@@ -211,6 +234,16 @@ def pop(b: GraphBuilder, items: List, shape: Value) -> list[Any]:
     listed = as_sequence(b, items)
     last = get_item(b, listed, b.constant(-1), shape)
     return [replace(listed, sequence=b.SequenceErase(listed.sequence)), last]
+
+
+@converts("TensorListResize", takes="anything")
+def resize(b: GraphBuilder, items: List, count: Value) -> List:
+    if isinstance(items, Reserved):
+        return replace(items, length=b.cast(count))
+    if not isinstance(items, Stacked):
+        as_sequence(b, items)  # A loop learns from this that the list is no scan output.
+        raise UnsupportedError("the list's elements may differ in shape")
+    return Stacked(b.Slice(padded_rows(b, items.rows, b.cast(count)), [0], b.vector(count)))
 
 
 def _counts_up(b: GraphBuilder, picks: Value, count: Dim | None) -> bool:

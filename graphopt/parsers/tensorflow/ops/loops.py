@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -14,7 +14,7 @@ from graphopt.errors import GraphoptError
 from graphopt.ir.analysis.forms import INT64_MAX
 from graphopt.ir.nodes import made_by, operand, present
 from graphopt.ir.symbolic.polynomial import Dim
-from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
+from graphopt.parsers.tensorflow.builder import Complex, GraphBuilder, Type
 from graphopt.parsers.tensorflow.graph import Body, Callee, Ref
 from graphopt.parsers.tensorflow.ops.control import add_output, as_truth
 from graphopt.parsers.tensorflow.ops.lists import (
@@ -51,7 +51,8 @@ def while_(
     if not len(initial) == len(steps.parameters) == len(steps.results):
         raise GraphoptError("its body does not match its inputs")
     fixed = [steps.origin(ref) == own for ref, own in zip(steps.results, steps.parameters)]
-    starts = list(initial)
+    paired = {n for n, start in enumerate(initial) if isinstance(start, Complex) and not fixed[n]}
+    starts = _converted(b.as_pairs, initial, paired)
     forms: list[Any] = [
         None if stays else _first_guess(b, start) for stays, start in zip(fixed, starts)
     ]
@@ -59,12 +60,27 @@ def while_(
         for place, form in enumerate(forms):
             if isinstance(form, Listed):
                 starts[place] = as_sequence(b, starts[place])
-        trial = _Trial(scope, cond.body, steps, starts, forms)
+        trial = _Trial(scope, cond.body, steps, starts, forms, paired)
         if (revised := trial.revised_forms()) == forms:
-            return trial.finish()
+            final = trial.finish()
+            return Missing.among(final) or _converted(b.from_pairs, final, paired)
         for node in trial.graph:
             release(node)
         forms = revised
+
+
+def _converted(
+    function: Callable[[Any], Any], values: Sequence[Any], places: set[int]
+) -> list[Any]:
+    """A Loop carries a complex value as pairs. This packs or unpacks those at `places`."""
+    return [Missing.among(x) or function(x) if n in places else x for n, x in enumerate(values)]
+
+
+def _reserved_for(b: GraphBuilder, items: Reserved, item: Value) -> Reserved:
+    """Takes from an item the type and the rank that the list did not declare."""
+    rank = b.rank(item)
+    element = items.element or (None if rank is None else b.constant([-1] * rank))
+    return replace(items, dtype=items.dtype or b.type_of(item), element=element)
 
 
 def _first_guess(b: GraphBuilder, start: Any) -> Any:
@@ -79,29 +95,31 @@ class _Trial:
     """
 
     def __init__(
-        self, scope: Scope, cond: Body, body: Body, starts: list[Any], forms: list[Any]
+        self,
+        scope: Scope,
+        cond: Body,
+        body: Body,
+        starts: list[Any],
+        forms: list[Any],
+        paired: set[int],
     ) -> None:
         self._scope, self._cond, self._starts, self._forms = scope, cond, starts, forms
         b = self._b = scope.b
+        self._paired = paired
         self.graph = ir.Graph([], [], nodes=[], name=b.fresh(b.stem))
-        self._trip, self._going = self._input(Type.INT64, ()), self._input(Type.BOOL, ())
-        for value in (self._trip, self._going):
-            value.shape = ir.Shape([])
+        self._trip, self._going = _trip_inputs(b, self.graph)
         self._before = list(map(self._state, starts, forms))
         with b.inside(self.graph):
-            self._after = scope.call(body, self._before)
-            (self._test,) = scope.call(cond, self._after)
+            self._after = _converted(b.as_pairs, self._call(body, self._before), paired)
+            (self._test,) = self._call(cond, self._after)
 
-    def _input(self, dtype: Type, shape: Sequence[Dim | None] | None) -> Value:
-        value = self._b.assume(self._b.value(), dtype, shape)
-        value.type = ir.TensorType(dtype)
-        self.graph.inputs.append(value)
-        return value
+    def _call(self, body: Body, variables: list[Any]) -> list[Any]:
+        return self._scope.call(body, _converted(self._b.from_pairs, variables, self._paired))
 
     def _state(self, start: Any, form: Any) -> Any:
         match form:
             case _Carried(shape):
-                return self._input(self._b.type_of(start), shape)
+                return _added_input(self._b, self.graph, self._b.type_of(start), shape)
             case Listed():
                 sequence = self._b.value()
                 sequence.type = ir.SequenceType(ir.TensorType(form.dtype))
@@ -119,6 +137,8 @@ class _Trial:
             if isinstance(form, Reserved) and not self._collects(place)
         ]
         for place in unfit:
+            if isinstance(item := getattr(self._after[place], "item", None), Value):
+                forms[place] = self._starts[place] = _reserved_for(b, forms[place], item)
             forms[place] = as_sequence(b, forms[place])
         for place, after in enumerate(() if unfit else self._after):
             if isinstance(after, Missing):
@@ -139,6 +159,7 @@ class _Trial:
             not isinstance(after, Collected)
             or after.misuses is not before.misuses
             or not after.item
+            or not after.start.dtype
         ):
             return False
         if after.item.graph not in (self.graph, self._b.graph, self._b.model.graph):
@@ -189,7 +210,7 @@ class _Trial:
             return Missing.among(self._test, *self._after)
         limits, first, most = self._limits(), None, None
         if limits is None:
-            (first,) = self._scope.call(self._cond, self._starts)
+            (first,) = self._call(self._cond, self._starts)
             if isinstance(first, Missing):
                 return first
             first = as_truth(b, first)
@@ -230,3 +251,50 @@ class _Trial:
         assert node is not None
         self.graph.insert_before(next(iter(self.graph)), node)
         counter.replace_all_uses_with(node.outputs[0])
+
+
+def repeated(
+    b: GraphBuilder,
+    trips: Value,
+    start: Value,
+    step: Callable[[Value, Value], Value],
+    *,
+    changing_axis: int | None = None,
+    history: bool = False,
+) -> Value:
+    """Makes a Loop in which `step(trip, value)` gives the next value.
+
+    The value keeps its shape, but for `changing_axis`. The result is the last value, or
+    with `history` a stack of each trip's.
+    """
+    graph, dtype = ir.Graph([], [], nodes=[], name=b.fresh(b.stem)), b.type_of(start)
+    shape: list[Dim | None] | None = None if b.shape(start) is None else list(b.shape_of(start))
+    if shape and changing_axis is not None:
+        shape[changing_axis] = None
+    trip, going = _trip_inputs(b, graph)
+    value = _added_input(b, graph, dtype, shape)
+    with b.inside(graph):
+        add_output(b, going)
+        following = add_output(b, step(trip, value))
+        if history:
+            add_output(b, following)
+    result = b.make("Loop", [trips, None, start], {"body": graph}, 1 + history)[-1]
+    if history and shape is not None:
+        shape.insert(0, (b.dims(trips) or [None])[0])
+    return b.assume(result, dtype, shape)
+
+
+def _trip_inputs(b: GraphBuilder, body: ir.Graph) -> tuple[Value, Value]:
+    """Gives a Loop's body its first inputs: the number of the trip, and the condition."""
+    trip, going = _added_input(b, body, Type.INT64, ()), _added_input(b, body, Type.BOOL, ())
+    trip.shape, going.shape = ir.Shape([]), ir.Shape([])
+    return trip, going
+
+
+def _added_input(
+    b: GraphBuilder, body: ir.Graph, dtype: Type, shape: Sequence[Dim | None] | None
+) -> Value:
+    value = b.assume(b.value(), dtype, shape)
+    value.type = ir.TensorType(dtype)
+    body.inputs.append(value)
+    return value

@@ -109,3 +109,48 @@ def local_response_norm(
     size = 2 * depth_radius + 1
     settings = {"size": size, "alpha": alpha * size, "beta": beta, "bias": bias}
     return in_channels_first(b, x, "NHWC", lambda planes: b.LRN(planes, **settings))
+
+
+@converts("LSTMBlockCell")
+def lstm_cell(
+    b: GraphBuilder,
+    x: Value,
+    cell: Value,
+    hidden: Value,
+    weights: Value,
+    input_peephole: Value,
+    forget_peephole: Value,
+    output_peephole: Value,
+    bias: Value,
+    *,
+    forget_bias: float = 1.0,
+    cell_clip: float = 3.0,
+    use_peephole: bool = False,
+) -> list[Value]:
+    def gate(total: Value, state: Value, peephole: Value) -> Value:
+        return b.Sigmoid(b.Add(total, b.Mul(state, peephole)) if use_peephole else total)
+
+    totals = b.Add(b.MatMul(b.Concat(x, hidden, axis=1), weights), bias)
+    enter, candidate, forget, leave = b.make("Split", [totals], {"axis": 1, "num_outputs": 4}, 4)
+    enter, candidate = gate(enter, cell, input_peephole), b.Tanh(candidate)
+    forget = gate(b.Add(forget, forget_bias), cell, forget_peephole)
+    cell = b.Add(b.Mul(candidate, enter), b.Mul(cell, forget))
+    cell = b.Clip(cell, -cell_clip, cell_clip) if cell_clip > 0 else cell
+    leave, squashed = gate(leave, cell, output_peephole), b.Tanh(cell)
+    return [enter, cell, forget, leave, candidate, squashed, b.Mul(squashed, leave)]
+
+
+@converts("GRUBlockCell")
+def gru_cell(
+    b: GraphBuilder,
+    x: Value,
+    hidden: Value,
+    gate_weights: Value,
+    weights: Value,
+    gate_bias: Value,
+    bias: Value,
+) -> list[Value]:
+    gates = b.Sigmoid(b.Add(b.MatMul(b.Concat(x, hidden, axis=1), gate_weights), gate_bias))
+    reset, update = b.make("Split", [gates], {"axis": 1, "num_outputs": 2}, 2)
+    candidate = b.Tanh(b.Add(b.MatMul(b.Concat(x, b.Mul(hidden, reset), axis=1), weights), bias))
+    return [reset, update, candidate, b.Add(b.Mul(update, b.Sub(hidden, candidate)), candidate)]

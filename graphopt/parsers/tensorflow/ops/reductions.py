@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from onnx_ir import Value
 
 from graphopt.ir.analysis.facts import all_ints
-from graphopt.ir.nodes import made_by
+from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
+from graphopt.ir.nodes import made_by, operand
 from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
+from graphopt.parsers.tensorflow.ops.loops import repeated
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     INT32,
@@ -56,17 +58,38 @@ def _wrapping_sum(b: GraphBuilder, x: Value, axes: Value, keep_dims: bool) -> Va
 
 
 def _wrapping_product(b: GraphBuilder, x: Value, axes: Value, keep_dims: bool) -> Value | None:
-    """No wider type holds a product, so the factors of a short axis are multiplied one by one."""
+    """No wider type holds a product, so Muls compute it: one by one, or in a Loop if many."""
     shape, chosen = b.shape(x), b.ints(axes)
-    if not shape or not chosen or not all(-len(shape) <= axis < len(shape) for axis in chosen):
+    if not chosen or shape == () or _holds_sizes(x):
         return None
-    chosen = tuple(sorted({axis % len(shape) for axis in chosen}))
-    sizes = all_ints(tuple(shape[axis] for axis in chosen))
+    sizes = None
+    if shape:
+        chosen = tuple(sorted({normalize_axis(axis, len(shape)) for axis in chosen}))
+        sizes = all_ints(tuple(shape[axis] for axis in chosen))
     if sizes is None or min(sizes) < 1 or sum(sizes) > _MOST_FACTORS:
-        return None
-    for axis, size in zip(chosen, sizes):
-        x = reduce(b.Mul, (b.Gather(x, [place], axis=axis) for place in range(size)))
+        x = b.cast(reduce(partial(_product_by_halves, b), chosen, b.cast(x)), b.type_of(x))
+    else:
+        for axis, size in zip(chosen, sizes):
+            x = reduce(b.Mul, (b.Gather(x, [place], axis=axis) for place in range(size)))
     return x if keep_dims else b.Squeeze(x, chosen)
+
+
+def _holds_sizes(x: Value) -> bool:
+    """Says whether `x` is part of a shape, whose product is small."""
+    while (node := x.producer()) and node.op_type in ("Cast", "Gather", "Slice"):
+        x = operand(node, 0)
+    return made_by(x, "Shape") is not None
+
+
+def _product_by_halves(b: GraphBuilder, x: Value, axis: int) -> Value:
+    def halve(_: Value, factors: Value) -> Value:
+        even = b.Pad(factors, b.vector(0, b.Mod(b.size_along(factors, axis), 2)), 1, [axis])
+        return b.Mul(*(b.Slice(even, [first], [INT64_MAX], [axis], [2]) for first in (0, 1)))
+
+    factors = b.Pad(x, [0, 1], 1, [axis])  # An empty axis has a product too.
+    shorter = b.Less([1 << power for power in range(63)], b.size_along(factors, axis))
+    trips = b.ReduceSum(b.cast(shorter), keepdims=0)
+    return b.Gather(repeated(b, trips, factors, halve, changing_axis=axis), [0], axis=axis)
 
 
 @converts("All", "Any")
@@ -123,6 +146,44 @@ def cumsum(
     return b.CumSum(x, axis, exclusive=int(exclusive), reverse=int(reverse))
 
 
+@converts("Cumprod", "CumulativeLogsumexp")
+def cumulate(
+    b: GraphBuilder,
+    x: Value,
+    axis: Value,
+    *,
+    op: str,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    """A Loop takes the elements in TensorFlow's order, which decides whether 0 meets infinity."""
+    dtype, rank = b.type_of(x), b.rank_of(x)
+    along = normalize_axis(b.number(axis, "the axis"), rank)
+    neutral, combine = (1, b.Mul) if op == "Cumprod" else (-math.inf, partial(_log_add_exp, b))
+    rows = b.Transpose(x, perm=[along, *range(along), *range(along + 1, rank)])
+    backwards = [-1], [-INT64_MAX], [0], [-1]
+    rows = b.Slice(rows, *backwards) if reverse else rows
+    sizes = b.Shape(rows, start=1)
+    # With a first row that changes nothing there is always a trip, and an exclusive result too.
+    rows = b.Concat(b.filled(neutral, dtype, 1, sizes), rows, axis=0)
+    totals = repeated(
+        b,
+        b.size_along(rows, 0),
+        b.filled(neutral, dtype, sizes),
+        lambda trip, total: combine(total, b.Gather(rows, trip)),
+        history=True,
+    )
+    totals = b.Slice(totals, [0], [-1]) if exclusive else b.Slice(totals, [1], [INT64_MAX])
+    totals = b.Slice(totals, *backwards) if reverse else totals
+    result = b.Transpose(totals, perm=[*range(1, along + 1), 0, *range(along + 1, rank)])
+    return b.reshape(result, b.Shape(x))
+
+
+def _log_add_exp(b: GraphBuilder, x: Value, y: Value) -> Value:
+    least, most = b.Min(x, y), b.Max(x, y)
+    return b.Where(b.Equal(least, -math.inf), most, b.Add(most, b.Softplus(b.Sub(least, most))))
+
+
 @converts("LowerBound", "UpperBound")
 def search_sorted(
     b: GraphBuilder, rows: Value, values: Value, *, op: str, out_type: TypeCode = INT32
@@ -137,13 +198,3 @@ def bucketize(b: GraphBuilder, x: Value, *, boundaries: Sequence[float]) -> Valu
     wide = Type.DOUBLE if b.dtype(x) == Type.DOUBLE else Type.FLOAT
     below = b.Less(b.Unsqueeze(b.cast(x, wide), [-1]), b.constant(boundaries, wide))
     return b.Sub(len(boundaries), b.ReduceSum(b.cast(below, Type.INT32), [-1], keepdims=0))
-
-
-@converts("Bincount")
-def bincount(b: GraphBuilder, x: Value, size: Value, weights: Value) -> Value:
-    """Empty weights stand for ones, and values from `size` on are dropped."""
-    dtype, places = b.type_of(weights), b.Min(b.vector(x), b.cast(size))
-    ones = b.filled(1, dtype, b.Sub(b.Size(x), b.Size(weights)))
-    amounts = b.Concat(b.Reshape(weights, [-1]), ones, axis=0)
-    counts = b.ScatterElements(b.filled(0, dtype, b.Add(size, 1)), places, amounts, reduction="add")
-    return b.Slice(counts, [0], [-1])

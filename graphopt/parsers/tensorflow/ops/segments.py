@@ -127,3 +127,13 @@ def sparse_matmul(
     matrix = b.Transpose(matrix, perm=[1, 0]) if adjoint_b else matrix
     terms = b.Mul(b.Gather(matrix, columns), b.Unsqueeze(values, [1]))
     return _scattered(b, "Sum", terms, b.vector(rows), b.element(shape, int(adjoint_a)))
+
+
+def packed_entries(b: GraphBuilder, x: Value, kept: Value) -> list[Value]:
+    """Returns the sparse tensor of the kept elements, moved to the front of the last axis."""
+    flags = b.cast(kept)
+    found = b.Transpose(b.NonZero(kept), perm=[1, 0])
+    places = b.GatherND(b.CumSum(flags, b.constant(-1), exclusive=1), found)
+    indices = b.Concat(b.Slice(found, [0], [-1], [1]), b.Unsqueeze(places, [1]), axis=1)
+    width = b.Add(b.ReduceMax(b.vector(places, -1)), 1)
+    return [indices, b.GatherND(x, found), b.vector(b.Shape(x, end=-1), width)]

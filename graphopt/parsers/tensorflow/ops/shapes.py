@@ -11,7 +11,9 @@ from onnx_ir import Value
 from graphopt.errors import GraphoptError, UnsupportedError
 from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
 from graphopt.ir.symbolic.polynomial import is_nonnegative
-from graphopt.parsers.tensorflow.builder import GraphBuilder, Type, known
+from graphopt.parsers.tensorflow.builder import GraphBuilder, Type
+from graphopt.parsers.tensorflow.ops.lists import Uneven
+from graphopt.parsers.tensorflow.ops.lists import length as list_length
 from graphopt.parsers.tensorflow.registry import converts
 from graphopt.parsers.tensorflow.tensors import (
     INT32,
@@ -19,9 +21,16 @@ from graphopt.parsers.tensorflow.tensors import (
 )
 
 
-@converts("Shape", "VariableShape", "ShapeN")
-def shape(b: GraphBuilder, *values: Value, out_type: TypeCode = INT32) -> list[Value]:
-    return [b.cast(b.Shape(x), out_type.onnx) for x in values]
+@converts("Shape", "VariableShape", "ShapeN", takes="anything")
+def shape(b: GraphBuilder, *values: object, out_type: TypeCode = INT32) -> list[Value]:
+    def sizes(x: object) -> Value:
+        if isinstance(x, Uneven):
+            return b.vector(list_length(b, x.items))
+        if not isinstance(x, Value):
+            raise UnsupportedError("its input is a list")
+        return b.Shape(x)
+
+    return [b.cast(sizes(x), out_type.onnx) for x in values]
 
 
 @converts("Size")
@@ -112,6 +121,8 @@ def fill(b: GraphBuilder, shape: Value, value: Value) -> Value:
 
 @converts("ZerosLike", "OnesLike")
 def filled_like(b: GraphBuilder, x: Value, *, op: str) -> Value:
+    if b.type_of(x) == Type.STRING:
+        return b.Expand(b.constant(b"", Type.STRING), b.Shape(x))
     return b.filled(op == "OnesLike", b.type_of(x), b.Shape(x))
 
 
@@ -154,7 +165,12 @@ def pads_of(b: GraphBuilder, paddings: Value) -> Value:
 
 @converts("Pad", "PadV2")
 def pad(b: GraphBuilder, x: Value, paddings: Value, value: Value | None = None) -> Value:
-    return b.Pad(x, pads_of(b, paddings), value)
+    if b.dtype(x) != Type.STRING:
+        return b.Pad(x, pads_of(b, paddings), value)
+    # ONNX Runtime pads no strings, so their places are padded.
+    places = b.Pad(b.places_in(x), pads_of(b, paddings), -1)
+    filler = b.Reshape(value or b.constant(b"", Type.STRING), [1])
+    return b.Gather(b.Concat(b.Reshape(x, [-1]), filler, axis=0), places)
 
 
 @converts("MirrorPad")
@@ -201,52 +217,3 @@ def roll(b: GraphBuilder, x: Value, shifts: Value, axes: Value) -> Value:
         length, shift = b.size_along(x, axis), b.element(b.vector(shifts), place)
         x = b.Gather(x, b.Mod(b.Sub(b.count_to(length), shift), b.Max(length, 1)), axis=axis)
     return x
-
-
-@converts("MatrixBandPart")
-def band(b: GraphBuilder, x: Value, below: Value, above: Value) -> Value:
-    """A negative count keeps the whole triangle."""
-    for count, upper in ((b.cast(below), 1), (b.cast(above), 0)):
-        if (b.ints(count) or (0,))[0] >= 0:
-            count = count if b.ints(count) else b.Where(b.Less(count, 0), 1 << 40, count)
-            x = _triangle(b, x, b.Neg(count) if upper else count, upper)
-    return x
-
-
-def _triangle(b: GraphBuilder, x: Value, diagonal: Value, upper: int) -> Value:
-    """ONNX Runtime has Trilu for few integer types."""
-    dtype = b.type_of(x)
-    return b.cast(b.Trilu(b.cast(x) if dtype.is_integer() else x, diagonal, upper=upper), dtype)
-
-
-def _main_diagonal(b: GraphBuilder, rows: Value, columns: Value, k: Value | None) -> Value:
-    if k is not None and any(b.numbers(k, "k")):
-        raise UnsupportedError("it is not the main diagonal")
-    return b.Equal(b.Unsqueeze(b.count_to(rows), [1]), b.count_to(columns))
-
-
-@converts("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
-def diagonal_matrix(b: GraphBuilder, x: Value, *settings: Value, align: str = "") -> Value:
-    k, rows, columns, padding = settings or (None, None, None, b.constant(0, b.type_of(x)))
-    if any(size and b.number(size, "a size") != -1 for size in (rows, columns)):
-        raise UnsupportedError("the matrix's size is given")
-    length = b.size_along(x, -1)
-    return b.choose(_main_diagonal(b, length, length, k), b.Unsqueeze(x, [-1]), known(padding, ""))
-
-
-@converts("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def set_diagonal(
-    b: GraphBuilder, x: Value, diagonal: Value, k: Value | None = None, *, align: str = ""
-) -> Value:
-    rows, columns = b.size_along(x, -2), b.size_along(x, -1)
-    column = b.Pad(diagonal, b.vector(0, b.Sub(rows, b.size_along(diagonal, -1))), None, [-1])
-    return b.choose(_main_diagonal(b, rows, columns, k), b.Unsqueeze(column, [-1]), x)
-
-
-@converts("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
-def diagonal_part(b: GraphBuilder, x: Value, *settings: Value, align: str = "") -> Value:
-    if settings and any(b.numbers(settings[0], "k")):
-        raise UnsupportedError("it is not the main diagonal")
-    rows, columns = b.size_along(x, -2), b.size_along(x, -1)
-    flat = b.reshape(x, b.Shape(x, end=-2), b.Mul(rows, columns))
-    return b.Gather(flat, b.Mul(b.count_to(b.Min(rows, columns)), b.Add(columns, 1)), axis=-1)
