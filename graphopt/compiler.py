@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -103,22 +103,20 @@ def program_on(launcher: Launcher | None, model: ir.Model, settings: Settings) -
         return kernel_program(
             signature, outputs, plan_for(model, launcher, settings), launcher, settings
         )
-    optimize_for_onnx_runtime(model)
+    optimize_in_place(model, options_for(model, "onnxruntime"))
     runner = WholeModelRunner(model, settings.threads)
     return assemble(
         signature, outputs, runner, "onnxruntime", "cpu", {}, partial(BoundSteps.of, runner)
     )
 
 
-def optimize_for_onnx_runtime(model: ir.Model) -> None:
-    opset = newest_opset() if opset_of(model) > newest_opset() else None
-    optimize_in_place(model, replace(_options(model, "onnxruntime"), opset=opset))
-
-
-def _options(model: ir.Model, target: TargetName) -> Options:
+def options_for(model: ir.Model, target: TargetName) -> Options:
+    """Returns the options with which a model is optimized to be run, less what a check left out."""
     rules, exact_outputs = extras_of(model).left_out
     skip = rules.intersection(rule_names()) | ONLY_ON_REQUEST
-    return Options(target, skip=skip, exact_outputs=exact_outputs)
+    is_too_new = target == "onnxruntime" and opset_of(model) > newest_opset()
+    opset = newest_opset() if is_too_new else None
+    return Options(target, opset=opset, skip=skip, exact_outputs=exact_outputs)
 
 
 def kernel_program(
@@ -150,7 +148,7 @@ def kernel_program(
 
 def make_portable(model: ir.Model, trace: Trace | None = None) -> None:
     """Optimizes for kernels, but leaves a graph that a file can hold and ONNX Runtime can run."""
-    optimize_in_place(model, _options(model, "triton"), trace)
+    optimize_in_place(model, options_for(model, "triton"), trace)
     if nodes := canonical_nodes(model.graph):
         respell(model, nodes, PLAIN_OPERATORS)
 
@@ -186,7 +184,7 @@ def translated(model: ir.Model, trace: Trace | None = None) -> LoweredGraph:
     from graphopt.lowering.frontend.translation import translate
 
     for depth in range(_DEEPEST_DEFINITION + 1):
-        optimize_in_place(model, _options(model, "triton"), trace)
+        optimize_in_place(model, options_for(model, "triton"), trace)
         graph = translate(model)
         refused = list(graph.refusals) if depth < _DEEPEST_DEFINITION else []
         if not sum(call_definition(model, graph.facts, node) for node in refused):

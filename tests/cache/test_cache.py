@@ -1,5 +1,6 @@
 """The cache on disk, by itself and through sessions."""
 
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,11 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
+from graphopt.accuracy import screening
+from graphopt.cache import plans
 from graphopt.cache.entries import Cache
 from graphopt.compat import InferenceSession
 from graphopt.compat.onnxruntime import starting
+from graphopt.errors import GraphoptError
+from graphopt.parsers.source import Source
+from tests.accuracy.support import amplifying
 from tests.compat.models import classifier, rows
-from tests.support import assert_same, run
+from tests.support import assert_same, make_feed, run
 
 MODEL = classifier()
 
@@ -25,7 +31,7 @@ def assert_runs(model=MODEL, source=None, backend="auto"):
 def made(monkeypatch):
     """Lists the models that are optimized or planned."""
     calls = []
-    for name in "plan_for", "optimize_for_onnx_runtime":
+    for name in "plan_for", "screened_and_optimized":
         own = getattr(starting, name)
         monkeypatch.setattr(starting, name, lambda *x, own=own: calls.append(x) or own(*x))
     return calls
@@ -84,6 +90,43 @@ def test_a_folder_that_cannot_be_written_only_costs_time(
     monkeypatch.setenv("GRAPHOPT_CACHE", str(tmp_path / "file" / "cache"))
     assert_runs(backend=backend)
     assert "nothing is cached" in caplog.text and "as it is" not in caplog.text
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), GraphoptError("full")])
+def test_a_full_disk_does_not_keep_a_session_from_its_kernels(error, launched, monkeypatch, caplog):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(plans, "write_plan", fail)
+    assert_runs(backend="triton")
+    assert launched and "as it is" not in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "triton"])
+def test_a_second_start_does_not_load_the_model(backend, compiled, tmp_path, monkeypatch, caplog):
+    path = tmp_path / "m.onnx"
+    onnx.save(classifier(), path, save_as_external_data=True, location="w", size_threshold=64)
+    assert_runs(source=path, backend=backend)
+    monkeypatch.delattr(Source, "load")
+    assert_runs(source=path, backend=backend)
+    assert "as it is" not in caplog.text
+
+
+def test_a_first_start_optimizes_once(monkeypatch, no_gpu):
+    calls, own = [], screening.optimize_in_place
+    monkeypatch.setattr(screening, "optimize_in_place", lambda *x: calls.append(x) or own(*x))
+    assert_runs()
+    ((tried, _),) = calls
+    (stored,) = Cache().root.glob("*/model.onnx")
+    assert [x.op_type for x in onnx.load(stored).graph.node] == [x.op_type for x in tried.graph]
+
+
+def test_the_stored_graph_lacks_the_rewrites_that_change_the_results(no_gpu):
+    model = amplifying()
+    feed = make_feed(model, (1,))
+    got = InferenceSession(model.SerializeToString()).run(None, feed)
+    assert list(Cache().root.glob("*/model.onnx"))
+    assert_same(got, run(model, feed))
 
 
 def test_the_entry_that_was_used_longest_ago_makes_room(monkeypatch):

@@ -2,65 +2,73 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from graphopt.accuracy.screening import screened
+from graphopt.accuracy.screening import screened, screened_and_optimized
 from graphopt.cache.entries import Cache
 from graphopt.cache.keys import key_of
 from graphopt.compat.onnxruntime.description import Description, describe
-from graphopt.compiler import Settings, announce_fallbacks, optimize_for_onnx_runtime, plan_for
+from graphopt.compiler import Settings, announce_fallbacks, plan_for
 from graphopt.errors import GraphoptError, UnsupportedError
-from graphopt.ir.io.extras import extras_of
+from graphopt.ir.dtypes import BY_NUMBER
+from graphopt.ir.io.extras import copy_model
 from graphopt.ir.io.saving import write_scratch
 from graphopt.ir.io.weights import weight_bytes
+from graphopt.ir.state_ports import Caches
+from graphopt.parsers.onnx import weight_paths
 from graphopt.parsers.source import Source
 from graphopt.passes.transforms.foreign import pin_head_sizes
 from graphopt.rocm.table_files import load_table
-from graphopt.runtime.feeds import Signature, signature_of
+from graphopt.runtime.feeds import Port, Signature, signature_of
 from graphopt.runtime.launchers.base import Launcher
 
 if TYPE_CHECKING:
+    from graphopt.plan.steps import Plan
     from graphopt.runtime.executor import Executor
 
-_DESCRIPTION = "description.json"
+_DESCRIPTION, _PORTS = "description.json", "ports.json"
+T = TypeVar("T")
+
+
+class _Made(NamedTuple, Generic[T]):
+    """This is what a start has made, for the cache and for its own use."""
+
+    write: Callable[[Path], object]
+    weight_bytes: int
+    result: Callable[[Path | None], T]
+    """It takes the entry's folder, or None if the cache could not keep one."""
 
 
 class Start:
     def __init__(self, model: str | bytes, options: Any) -> None:
         self._given, self._options, self._cache = model, options, Cache()
-        self._source = Source(model)
-        if self._source.path and not self._source.binary_file:
+        self._path = None if isinstance(model, bytes) else Path(model)
+        if self._path and not Source(self._path).binary_file:
             raise UnsupportedError("it is not a binary ONNX file")
-        self._model = self._source.load()
-
-    def _key(self, *settings: object) -> str:
-        main = self._given if isinstance(self._given, bytes) else Path(self._given)
-        return key_of([main, *(x.path for x in extras_of(self._model).weight_files)], *settings)
 
     def optimized(self, open_file: Callable[[Path], None]) -> tuple[Description, object]:
         """Hands over the optimized graph's file. The second result must outlive the session."""
-        scratch = None
-        with self._cache.claimed(key := self._key()):
-            if (folder := self._cache.find(key)) is None:
-                text = describe(self._given, self._options)
-                model = _optimized_for_any_sizes(self._model)
 
-                def fill(folder: Path) -> None:
-                    write_scratch(model, folder)
-                    (folder / _DESCRIPTION).write_text(text)
+        def make(model: ir.Model) -> _Made[tuple[Path, object]]:
+            model = _optimized_for_any_sizes(model)
 
-                with suppress(GraphoptError):  # The cache's disk may be full.
-                    folder = self._cache.store(key, fill, weight_bytes(model))
-                if folder is None:
-                    scratch = tempfile.TemporaryDirectory(None, "graphopt-", None, True)
-                    fill(folder := Path(scratch.name))
-        description = _description_in(folder)
+            def result(folder: Path | None) -> tuple[Path, object]:
+                if folder is not None:
+                    return folder, None
+                scratch = tempfile.TemporaryDirectory(None, "graphopt-", None, True)
+                return write_scratch(model, Path(scratch.name)).parent, scratch
+
+            return _Made(partial(write_scratch, model), weight_bytes(model), result)
+
+        description, (folder, scratch) = self._cached((), lambda folder: (folder, None), make)
         open_file(folder / "model.onnx")
         return description, scratch
 
@@ -72,49 +80,73 @@ class Start:
         from graphopt.cache.plans import read_plan, write_plan
         from graphopt.runtime.executor import Executor
 
-        pin_head_sizes(self._model)
-        signature, tuned = signature_of(self._model, {}), load_table(self._source.path)
+        def read(folder: Path) -> tuple[str, Plan]:
+            return (folder / _PORTS).read_text(), read_plan(launcher, folder)
+
+        def make(model: ir.Model) -> _Made[tuple[str, Plan]]:
+            pin_head_sizes(model)
+            ports = json.dumps(signature_of(model, {}).ports)
+            settings = Settings(tuned=lambda: tuned, states={})
+            plan = plan_for(screened(model, "triton"), launcher, settings)
+
+            def write(folder: Path) -> None:
+                write_plan(plan, launcher, folder)
+                (folder / _PORTS).write_text(ports)
+
+            return _Made(write, weight_bytes(model), lambda _: (ports, plan))
+
+        tuned = load_table(self._path)
         machine = type(launcher).__qualname__, launcher.gpu, triton.__version__
-        with self._cache.claimed(key := self._key(machine, list(tuned))):
-            plan = None
+        description, (ports, plan) = self._cached((machine, list(tuned)), read, make)
+        announce_fallbacks(plan)
+        return description, _signature(ports), Executor(plan, launcher, threads=threads)
+
+    def _cached(
+        self,
+        settings: tuple[object, ...],
+        read: Callable[[Path], T],
+        make: Callable[[ir.Model], _Made[T]],
+    ) -> tuple[Description, T]:
+        """The model is loaded only if the cache has no entry for it."""
+        files = [self._path, *weight_paths(self._path)] if self._path else [self._given]
+        with self._cache.claimed(key := key_of(files, *settings)):  # type: ignore[arg-type]
             if folder := self._cache.find(key):
                 with suppress(OSError, GraphoptError):  # Another process may just have evicted it.
-                    description, plan = _description_in(folder), read_plan(launcher, folder)
-            if plan is None:
-                text = describe(self._given, self._options)
-                model, settings = (
-                    screened(self._model, "triton"),
-                    Settings(tuned=lambda: tuned, states={}),
-                )
-                description, plan = Description.parse(text), plan_for(model, launcher, settings)
+                    return Description.parse((folder / _DESCRIPTION).read_text()), read(folder)
+            model = Source(self._given).load()
+            text, made, folder = describe(self._given, self._options), make(model), None
 
-                def fill(folder: Path) -> None:
-                    write_plan(plan, launcher, folder)
-                    (folder / _DESCRIPTION).write_text(text)
+            def fill(folder: Path) -> None:
+                made.write(folder)
+                (folder / _DESCRIPTION).write_text(text)
 
-                self._cache.store(key, fill, weight_bytes(model))
-        announce_fallbacks(plan)
-        return description, signature, Executor(plan, launcher, threads=threads)
+            with suppress(GraphoptError):  # The cache's disk may be full.
+                folder = self._cache.store(key, fill, made.weight_bytes)
+        return Description.parse(text), made.result(folder)
 
 
-def _description_in(folder: Path) -> Description:
-    return Description.parse((folder / _DESCRIPTION).read_text())
+def _signature(text: str) -> Signature:
+    """A session carries no state, so its signature is only the ports."""
+    ports = {
+        name: Port(BY_NUMBER.get(dtype), None if shape is None else tuple(shape), is_required)
+        for name, (dtype, shape, is_required) in json.loads(text).items()
+    }
+    return Signature(ports, {}, Caches())
 
 
-def _optimized_for_any_sizes(model: ir.Model) -> ir.Model:
+def _optimized_for_any_sizes(declared: ir.Model) -> ir.Model:
     """ONNX Runtime lets two sizes of one name differ, so no rewrite may take them to be equal."""
-    declared = {value: value.shape for value in model.graph.inputs if value.shape is not None}
-    screened(model, "onnxruntime")
-    seen: set[str] = set()
-    for value, shape in declared.items():
+    model, seen = copy_model(declared), set[str]()
+    for value in (x for x in model.graph.inputs if x.shape is not None):
         sizes: list[int | str | None] = []
-        for size in shape:
+        for size in value.shape or ():
             sizes.append(
                 size if isinstance(size, int) else None if str(size) in seen else size.value
             )
             seen.add(str(size))
         value.shape = ir.Shape(sizes)
-    optimize_for_onnx_runtime(model)
-    for value, shape in declared.items():
-        value.shape = shape
+    model = screened_and_optimized(model, declared)
+    shapes = {value.name: value.shape for value in declared.graph.inputs}
+    for value in model.graph.inputs:
+        value.shape = shapes[value.name]
     return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -15,7 +16,7 @@ from graphopt.files import PathLike
 from graphopt.ir.io.weights import WeightFile
 from graphopt.parsers.onnx.reader import read_proto
 from graphopt.parsers.onnx.strings import parse_model
-from graphopt.parsers.onnx.tensors import IN_PLACE_KEY
+from graphopt.parsers.onnx.tensors import IN_PLACE_KEY, TensorReader
 from graphopt.parsers.scan import TENSOR, CutOff, Layout, Routes, without_weights
 from graphopt.parsers.text import code_of, is_binary
 
@@ -35,19 +36,51 @@ _ROUTES: Routes = {
     "attribute": {5: TENSOR, 6: "graph", 10: TENSOR, 11: "graph"},
 }
 _RAW_DATA_FIELD = 9
+_WITH_TENSORS = {
+    number
+    for name, number in onnx.AttributeProto.AttributeType.items()
+    if "TENSOR" in name or "GRAPH" in name
+}
 
 
 def read_file(path: PathLike) -> ir.Model:
-    path = Path(path)
+    with about(Path(path)):
+        return read_proto(*_opened(Path(path)))
+
+
+def weight_paths(path: Path) -> list[Path]:
+    """Returns a model's external data files, without the cost of building its graph."""
     with about(path):
-        try:
-            if path.exists() and not path.is_file():
-                raise OSError("it is not a regular file")
-            source = WeightFile(path.absolute())
-            proto = _parse(path, source.size)
-        except OSError as error:
-            raise GraphoptError(f"cannot read the file: {cause(error)}") from None
-        return read_proto(proto, source)
+        proto, source = _opened(path)
+        reader = TensorReader(source)
+        for tensor in _tensors(proto.graph, *proto.functions):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                reader.dense(tensor)
+        return [file.path for file in reader.weight_files.values()]
+
+
+def _opened(path: Path) -> tuple[onnx.ModelProto, WeightFile]:
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
+        source = WeightFile(path.absolute())
+        return _parse(path, source.size), source
+    except OSError as error:
+        raise GraphoptError(f"cannot read the file: {cause(error)}") from None
+
+
+def _tensors(*bodies: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    for body in bodies:
+        attributes = [x for node in body.node for x in node.attribute]
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse = list(body.sparse_initializer)
+        else:
+            attributes, sparse = [*attributes, *body.attribute_proto], []
+        for x in (x for x in attributes if x.type in _WITH_TENSORS):
+            yield from (x.t, *x.tensors, *_tensors(x.g, *x.graphs))
+            sparse += [x.sparse_tensor, *x.sparse_tensors]
+        yield from (part for x in sparse for part in (x.values, x.indices))
 
 
 def _parse(path: Path, size: int) -> onnx.ModelProto:
