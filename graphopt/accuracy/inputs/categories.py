@@ -116,6 +116,8 @@ def _table(facts: Facts, node: ir.Node) -> tuple[ir.Value | None, list[Any]]:
     if op_of(node) == "Equal" and is_text:
         x, other = node.inputs[:: -1 if facts.tensor(x) else 1]
         return x, _listed(facts.tensor(other))
+    if op_of(node) == "Cast" and is_text and attr(node, "to") != _STRING:
+        return x, ["1", "2", "7"]
     tables = (_listed(attr(node, name)) for name in _KEYS.get(op_of(node), ()))
     return x, next((keys for keys in tables if keys and isinstance(keys[0], str) == is_text), [])
 

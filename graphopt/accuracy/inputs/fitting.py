@@ -13,6 +13,8 @@ from graphopt.ir.symbolic.polynomial import Atom, Dim, atom_of, evaluate, symbol
 Sizes = dict[Atom, int]
 Pair = tuple[Dim, Dim]
 _LONGEST_SIDE, _LONGEST_SIGNAL = 1024, 1 << 21
+_SHORT = 7
+"""Shorter sides reveal little, so they are tried last."""
 _MOST_SOLUTIONS = 2
 
 
@@ -65,7 +67,7 @@ def _squares(start: Sizes, moving: list[Atom], equalities: list[Pair]) -> Iterat
     if not moving:
         yield start
         return
-    yield from map(sizes_at, range(1, _LONGEST_SIDE + 1))
+    yield from map(sizes_at, (*range(_SHORT, _LONGEST_SIDE + 1), *range(1, _SHORT)))
     for pair in equalities:
         if (side := crossing(start, moving, pair, _LONGEST_SIGNAL)) > _LONGEST_SIDE:
             yield sizes_at(side)

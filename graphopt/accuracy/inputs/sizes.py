@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from itertools import islice, tee
 
 from graphopt.accuracy.inputs.fitting import Sizes, crossing, fitted, gap
 from graphopt.ir.symbolic.dims import Shape
@@ -45,11 +45,23 @@ def candidates(
             for sizes in islice(candidates(shapes, usable, run, masks), 2):
                 yield from _solved(sizes, equal, usable)
         return
+    lengths = [atom for atom, axis in places.items() if axis]
+    solutions = fitted(dict.fromkeys(places, _RUNS[run][0]), lengths, usable, positive)
+    usual, ahead = tee(_usual(places, usable, run, masks))
+    yield next(usual)
+    if all(_broken(sizes, usable) for sizes in ahead):  # The weights admit only a few sizes.
+        yield from solutions
+    yield from usual
+    yield from solutions
+
+
+def _usual(
+    places: dict[Atom, int], usable: list[tuple[Dim, Dim]], run: int, masks: Collection[Dim]
+) -> Iterator[Sizes]:
     batch, lengths = _RUNS[run]
     spans = set(map(atom_of, masks))
     seen: list[Sizes] = []
     others = [atom for atom, axis in places.items() if axis]
-    solutions = fitted(dict.fromkeys(places, batch), others, usable, positive)
     for length in lengths:
         if length > _LONGEST_SIDE and len(places) > 2:
             break  # Only audio needs this much, and the memory would grow with a power of it.
@@ -67,14 +79,11 @@ def candidates(
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
-            if _broken(sizes, usable):  # The weights may admit only a few sizes.
-                yield from solutions
         if not others and (sizes := dict.fromkeys(places, length)) not in seen:
             yield sizes  # The first axis may be a length after all.
     yield (least := dict.fromkeys(places, 1))
     if (sizes := _repaired(least, usable)) != least:
         yield sizes
-    yield from solutions
 
 
 def _rank(index: int, run: int) -> int:

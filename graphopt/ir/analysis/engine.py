@@ -146,6 +146,8 @@ class Analysis(Facts):
     def _foreign(self, node: ir.Node) -> Result | Fact | list[Result]:
         if node.op_identifier() in self._functions:
             return []
+        if node.op_type == "LayerNormalization" and len(set(map(self.dtype, node.inputs[:2]))) > 1:
+            return []  # ONNX Runtime's own gives the scale's type, where ONNX's gives the input's.
         if self.is_understood(node):
             # The reader validates only standard nodes, so an input or attribute may be malformed.
             with suppress(ArithmeticError, LookupError, TypeError, ValueError):

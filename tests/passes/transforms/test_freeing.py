@@ -43,6 +43,10 @@ BY_SAMPLE = {
             all, last = RNN<hidden_size = 2>(s, w, r, "", "", state) y = Reshape(last, u) }""",
         w=(1, 2, 4), r=(1, 2, 2), state=(1, 1, 2), **targets(t=[1, 1, 4], u=[1, 2]),
     ),
+    "einsum": parse(
+        """(float[1, 2, 4] x) => (float[2] y) { f = Reshape(x, t) y = Einsum<equation = "...i,...i->...">(f, f) }""",
+        **targets(t=[2, 4]),
+    ),
     "class token": parse(
         "(float[1, 3, 4] x) => (float[1, 4, 4] y) { c = Expand(token, t) y = Concat<axis = 1>(c, x) }",
         token=(1, 1, 4), **targets(t=[1, 1, 4]),
@@ -119,6 +123,10 @@ NAMED = {
     "samples that would mix": (
         "(float[1, 8] x) => (float[8] y) { f = Reshape(x, t) y = Softmax(f) }",
         ["b", 8], {"t": [8]}, "Reshape node producing 'f' holds axis 0",
+    ),
+    "an einsum across samples": (
+        """(float[1, 2, 4] x) => (float[2] y) { f = Reshape(x, t) y = Einsum<equation = "ai,bi->a">(f, f) }""",
+        ["b", 2, 4], {"t": [2, 4]}, "Reshape node producing 'f' holds axis 0",
     ),
     "a transpose in disguise": (
         """(float[1, 3, 4] x) => (float[3, 1, 1, 2] y) { f = Reshape(x, t) y = RNN<hidden_size = 2>(f, in, r) }""",

@@ -19,7 +19,7 @@ from graphopt.ir.symbolic.polynomial import Dim
 RECURRENT = ("GRU", "LSTM", "RNN")
 _ANY_AXIS = frozenset(
     {*ELEMENTWISE, *REDUCTIONS, "ArgMax", "ArgMin", "CastLike", "Clip", "Concat", "Dropout"}
-    | {"DequantizeLinear", "Einsum", "Expand", "Gemm", "Identity", "MatMul", "MatMulInteger"}
+    | {"DequantizeLinear", "Expand", "Gemm", "Identity", "MatMul", "MatMulInteger"}
     | {"PRelu", "QLinearMatMul", "QuantizeLinear", "Split", "Tile", "Transpose"}
     | {*contrib("BiasGelu FastGelu FusedGemm FusedMatMul Gelu MatMulNBits QuickGelu QGemm")}
     | {*contrib("DequantizeLinear QLinearAdd QLinearMul QLinearSigmoid QuantizeLinear")}
@@ -54,11 +54,19 @@ def keeps_samples_apart(facts: Facts, node: ir.Node, counts: Callable[[Dim], boo
         return False
     if op in _ANY_AXIS:
         return True
+    if op == "Einsum":
+        terms = attr(node, "equation").replace(" ", "").partition("->")[0].split(",")
+        pairs = zip(terms, present(node))
+        return len({_label(x, facts.rank(v) or 0, a) for x, v in pairs for a in batch_axes(v)}) == 1
     if op in _FIRST_AXIS:
         is_training = attr(node, "training_mode", 0)
         return not is_training and all(batch_axes(value) in ([], [0]) for value in values)
     mixed = _mixed_axes(facts, node, facts.rank(node.inputs[0]) or 1)
     return mixed is not None and set(mixed).isdisjoint(batch_axes(values[0]))
+
+
+def _label(term: str, rank: int, axis: int) -> str:
+    return term.replace("...", "." * (rank + 3 - len(term)))[axis : axis + 1]
 
 
 def _mixed_axes(facts: Facts, node: ir.Node, rank: int) -> tuple[int, ...] | None:

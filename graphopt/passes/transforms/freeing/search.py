@@ -169,7 +169,11 @@ class Search:
 
     def _note_merged(self, node: ir.Node, placement: Placement | None) -> bool:
         """Passes on how each axis was merged. Says whether the inputs agree on that."""
-        inputs = [self._merged.get(value, {}) for value in present(node)]
+        inputs = [
+            {size: (size,) for size in self._facts.shape(x) or () if self._is_freed(size)}
+            | self._merged.get(x, {})
+            for x in present(node)
+        ]
         merged = {size: factors for known in inputs for size, factors in known.items()}
         agree = all(known.items() <= merged.items() for known in inputs)
         if placement:
