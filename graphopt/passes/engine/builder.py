@@ -13,12 +13,29 @@ from graphopt.ir.analysis.engine import Analysis
 from graphopt.ir.analysis.sensitivity import Sensitivity
 from graphopt.ir.building.editing import Names
 from graphopt.ir.building.factory import NodeFactory
-from graphopt.ir.io.weights import Array, stored_bytes
+from graphopt.ir.io.weights import Array, stored_bytes, weight_bytes
 from graphopt.ir.nodes import all_nodes, use_count
 from graphopt.passes.engine.numbering import Numbering
 
 FREE_BYTES = 4096
 """One rewrite may add this much to the weights."""
+_LEAST_GROWTH, _MOST_GROWTH, _SHARE_OF_WEIGHTS = 512 << 10, 16 << 20, 50
+
+
+class Growth:
+    """This is the budget that larger folds share: a fiftieth of the weights, within bounds.
+
+    Kernels get none, since they compute a mask in less time than they would load it.
+    """
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        share = min(max(weight_bytes(model) // _SHARE_OF_WEIGHTS, _LEAST_GROWTH), _MOST_GROWTH)
+        self.left = self._whole = 0 if target.generates_kernels else share
+
+    def spend(self, size: int) -> None:
+        """A fold that shrinks the file gives back what an earlier one spent."""
+        if not 0 <= size <= FREE_BYTES:
+            self.left = min(self.left - size, self._whole)
 
 
 class Policy(NamedTuple):
@@ -28,6 +45,7 @@ class Policy(NamedTuple):
     fast_math: bool
     largest_fold: int | None
     exact_outputs: frozenset[str]
+    growth: Growth
 
 
 class Builder(NodeFactory):
@@ -83,3 +101,8 @@ class Builder(NodeFactory):
 
     def fused(self, composite: Composite, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.fuse(composite, Call(inputs, attributes))[0]
+
+
+def is_for_runtime(b: Builder) -> bool:
+    """Says whether each node will run by itself. In a kernel, views and epilogues cost nothing."""
+    return not b.policy.target.generates_kernels

@@ -33,6 +33,8 @@ MOST_SWEEPS = 32
 _MOST_REWRITES_PER_NODE = 200
 _ROUND_AS_WRITTEN = frozenset({"addn_to_reduce_sum", "cancel_transposes", "fold_constants"})
 """These may fire anywhere. AddN has no order of its own, and the others keep the runtime's."""
+_AFTER_A_SWEEP = frozenset({"flatten_rows"})
+"""These plan far ahead, so the other rules go over the graph once before them."""
 _NEEDED = {
     Need.STEPS: "a quantizer would turn this value's last bits into whole steps",
     Need.ZEROS: "a divisor, a root or a logarithm needs this value's exact zeros",
@@ -52,13 +54,15 @@ class Driver:
 
     def run(self, rules: Iterable[Rule]) -> bool:
         """Returns whether the rules settled; if not, two of them undo each other."""
-        self._rules, self._by_op = list(rules), {}
+        chosen = list(rules)
+        self._rules = [rule for rule in chosen if rule.name not in _AFTER_A_SWEEP]
         for _ in range(MOST_SWEEPS):
-            before = len(self._trace.steps)
+            before, self._by_op = len(self._trace.steps), {}
             self._b.sensitivity.forget()
             self._sweep(self._b.model.graph, None)
-            if len(self._trace.steps) == before:
+            if len(self._trace.steps) == before and len(self._rules) == len(chosen):
                 return True
+            self._rules = chosen
         _log.warning("rule %s never settles; the result is valid", self._trace.steps[-1].rule)
         return False
 
@@ -71,7 +75,7 @@ class Driver:
     def _sweep(self, graph: ir.Graph, outer: Numbering | None) -> None:
         b = self._b
         remove_dead(graph, b.facts)
-        earlier, work = Numbering(b.facts, graph, outer), deque(graph)
+        earlier, work = Numbering(b.facts, graph, b.model.functions, outer), deque(graph)
         total, allowance = len(work), dict.fromkeys(work, _MOST_REWRITES_PER_NODE)
         while work:
             node = work.popleft()

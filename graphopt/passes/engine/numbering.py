@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 import onnx_ir as ir
@@ -16,13 +16,37 @@ from graphopt.ir.symbolic.polynomial import Dim
 
 _Kind = ir.AttributeType
 _PLAIN = frozenset({_Kind.INT, _Kind.INTS, _Kind.STRING, _Kind.STRINGS})
+_DETERMINISTIC_IN_RUNTIME = """
+    Attention BiasAdd BiasGelu BiasSoftmax BiasSplitGelu CDist DequantizeLinear
+    DynamicQuantizeMatMul EmbedLayerNormalization ExpandDims FastGelu FusedConv FusedGemm
+    FusedMatMul GatherBlockQuantized GatherND Gelu GemmFastGelu GridSample GroupNorm Inverse
+    MatMulBnb4 MatMulInteger16 MatMulIntegerToFloat MatMulNBits MultiHeadAttention MurmurHash3
+    NhwcConv NhwcMaxPool Pad QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat
+    QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax
+    QLinearWhere QuantizeLinear QuickGelu Range RelativePositionBias RotaryEmbedding SkipGroupNorm
+    SkipLayerNormalization SkipSimplifiedLayerNormalization Tokenizer Trilu Unique
+"""
+_DETERMINISTIC = frozenset(
+    {
+        *(f"com.microsoft.{op}" for op in _DETERMINISTIC_IN_RUNTIME.split()),
+        *("LayerNormalization", "SimplifiedLayerNormalization"),
+    }
+)
+"""These operators of ONNX Runtime's draw no random numbers, as its dropouts and samplers do."""
 
 
 class Numbering:
     """Holds only values that precede the current node, in its graph or one around it."""
 
-    def __init__(self, facts: Analysis, graph: ir.Graph, outer: Numbering | None = None) -> None:
-        self._facts, self._outer = facts, outer
+    def __init__(
+        self,
+        facts: Analysis,
+        graph: ir.Graph,
+        calls: Container[ir.OperatorIdentifier],
+        outer: Numbering | None = None,
+    ) -> None:
+        """`calls` are the model's own functions, which may have any operator's name."""
+        self._facts, self._calls, self._outer = facts, calls, outer
         self._values: dict[Hashable, ir.Value] = {}
         self.visited: set[ir.Node] = set()
         self.notes: dict[tuple[str, ir.Node], Any] = {}
@@ -74,8 +98,14 @@ class Numbering:
             return value
         return self._outer._get(key) if self._outer else None
 
+    def _is_deterministic(self, node: ir.Node) -> bool:
+        if self._facts.is_standard(node):
+            return not is_random(node)
+        is_known = node.domain == "ai.onnx.ml" or op_of(node) in _DETERMINISTIC
+        return is_known and node.op_identifier() not in self._calls
+
     def _computation(self, node: ir.Node) -> Hashable | None:
-        if not self._facts.is_standard(node) or is_random(node):
+        if not self._is_deterministic(node):
             return None
         attributes = []
         for name, attribute in node.attributes.data.items():

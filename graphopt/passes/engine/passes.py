@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphopt.composites.common.targets import TARGETS
 from graphopt.inference import new_analysis
 from graphopt.ir.building.editing import Names, make_names_unique
-from graphopt.passes.engine.builder import Builder, Policy
+from graphopt.passes.engine.builder import Builder, Growth, Policy
 from graphopt.passes.engine.driver import Driver
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.trace import Trace
@@ -21,6 +21,7 @@ class Context:
         self._model, self.options, self.trace = model, options, trace
         self.target = TARGETS[options.target]
         self._builder: Builder | None = None
+        self._growth: Growth | None = None
 
     @property
     def builder(self) -> Builder:
@@ -28,8 +29,9 @@ class Context:
         if self._builder is None:
             model, options, names = self._model, self.options, Names(self._model)
             make_names_unique(model, names)
+            self._growth = growth = self._growth or Growth(model, self.target)
             policy = Policy(
-                self.target, options.fast_math, options.largest_fold, options.exact_outputs
+                self.target, options.fast_math, options.largest_fold, options.exact_outputs, growth
             )
             self._builder = Builder(model, new_analysis(model), names, policy)
         return self._builder

@@ -31,7 +31,12 @@ def neutral_operand(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
             continue
         if number == 0 and b.facts.is_float(neutral) and np.signbit(float(number)) != (op == "Add"):
             return Decline("-0 + 0 is +0")
-        return other if keeps_shape(b.facts, other, neutral) else _BROADCASTS
+        if keeps_shape(b.facts, other, neutral):
+            return other
+        spread = sole(neutral, "Expand", "ConstantOfShape")
+        if spread and (spread.op_type != "Expand" or b.rank(spread.inputs[0]) == 0):
+            return b.Expand(other, spread.inputs[-1])
+        return _BROADCASTS
     return None
 
 

@@ -22,12 +22,14 @@ from graphopt.composites.common.composite import Call
 from graphopt.composites.common.heads import split_heads
 from graphopt.ir.analysis import forms
 from graphopt.ir.building import spelling
-from graphopt.ir.nodes import made_by, operand, use_count
+from graphopt.ir.building.factory import Refusal
+from graphopt.ir.nodes import made_by, op_of, operand, present, use_count
 from graphopt.ir.symbolic.dims import Shape
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
 from graphopt.passes.patterns import masks
 from graphopt.passes.patterns.arithmetic import as_product, both_orders, sole
+from graphopt.passes.patterns.einsum import Term, terms_of
 from graphopt.passes.patterns.heads import Heads, feeds_only, projected_from
 
 _MOST_MASKS = 4
@@ -70,27 +72,46 @@ class _Match:
 
 
 @rule(
+    "Einsum",
     "MatMul",
     exactness=Exactness.ROUNDING,
     phase=Phase.FUSE,
     when=lambda b: b.can_fuse(ATTENTION),
 )
-def fuse_attention(b: Builder, weights: ir.Value, value: ir.Value) -> Outcome:
+def fuse_attention(b: Builder, *operands: ir.Value) -> Outcome:
     """softmax(scale * Q @ Kᵀ + mask) @ V = Attention(Q, K, V, mask), which takes in the splitting
     of heads, their grouping, causality and a KV cache. PyTorch's guard against NaN weights is read
-    as what it is there for: a row that is masked throughout gives zeros.
+    as what it is there for: a row that is masked throughout gives zeros. Either product may be
+    an Einsum, and a mask may be added window by window.
     """
-    found = _match(b, weights, value)
-    if found is None:
+    if op_of(b.node) == "MatMul":
+        found = _match(b, *operands)
+        return None if found is None else _fused(b, found)
+    terms = terms_of(b.facts, b.node)
+    if terms is None:
         return None
+    first, second, letters = terms
+    for weights, value in ((first, second), (second, first)):
+        own = "".join(x for x in value.letters if x not in weights.letters)
+        rows, outer = weights.letters[:-2] + weights.letters[-1:] + own, weights.letters[:-1] + own
+        is_product = len(own) == 1 and value.has_axes(rows) and sorted(outer) == sorted(letters)
+        if is_product and (found := _match(b, weights.value, value.value)):
+            found.value = value.ordered(b, rows)
+            if isinstance(outcome := _fused(b, found), Decline):
+                return outcome
+            return outcome | {b.output: Term(outcome[b.output], outer).ordered(b, letters)}
+    return None
+
+
+def _fused(b: Builder, found: _Match) -> dict[ir.Value, ir.Value] | Decline:
     if refusal := _unfit(b, found):
         return refusal
     if found.selects and not _takes(b, SELECT) and (refusal := _do_without_selects(b, found)):
         return refusal
-    if b.rank(value) == 3:
-        return _single_head(b, found)
-    parts = [Heads.of(b, found.query), Heads.of(b, found.keys, (0, 1, 3, 2)), Heads.of(b, value)]
-    return _many_heads(b, found, parts)
+    if b.rank(found.value) == 3:
+        return {b.output: _single_head(b, found)}
+    parts = [Heads.of(b, found.query), Heads.of(b, found.keys, (0, 1, 3, 2))]
+    return _many_heads(b, found, [*parts, Heads.of(b, found.value)])
 
 
 @rule("Attention")
@@ -119,9 +140,26 @@ def _match(b: Builder, weights: ir.Value, value: ir.Value) -> _Match | None:
     found = _scores(b, operand(softmax, 0), _MOST_MASKS)
     if found is None:
         return None
-    matmul, scale, added, selects = found
-    (query, left), (keys, right) = (_unscaled(b, operand(matmul, index)) for index in (0, 1))
-    return _Match(query, keys, value, added, selects, scale * left * right, guarded is not None)
+    product, scale, added, selects = found
+    (query, left), (keys, right) = (_unscaled(b, operand(product, index)) for index in (0, 1))
+    pair = _as_matrices(b, product, query, keys) if op_of(product) == "Einsum" else (query, keys)
+    return pair and _Match(*pair, value, added, selects, scale * left * right, guarded is not None)
+
+
+def _as_matrices(
+    b: Builder, einsum: ir.Node, *operands: ir.Value
+) -> tuple[ir.Value, ir.Value] | None:
+    """Returns the operands as a MatMul with the Einsum's result takes them."""
+    found = terms_of(b.facts, einsum)
+    if found is None or len(letters := found[2]) < 3:
+        return None
+    first, second = (Term(x, term.letters) for x, term in zip(operands, found[:2]))
+    query, keys = (first, second) if letters[-2] in first.letters else (second, first)
+    summed = "".join(x for x in query.letters if x not in letters)
+    left, right = letters[:-1] + summed, letters[:-2] + summed + letters[-1]
+    if len(summed) != 1 or not query.has_axes(left) or not keys.has_axes(right):
+        return None
+    return query.ordered(b, left), keys.ordered(b, right)
 
 
 def _scores(b: Builder, value: ir.Value, depth: int) -> _Scores | None:
@@ -129,8 +167,10 @@ def _scores(b: Builder, value: ir.Value, depth: int) -> _Scores | None:
     if use_count(value) != 1:
         return None
     product, scale = _unscaled(b, value)
-    if matmul := sole(product, "MatMul"):
+    if matmul := sole(product, "Einsum", "MatMul"):
         return _Scores(matmul, scale, [], [])
+    if depth and (merge := made_by(value, "Reshape")):
+        return _scores_by_window(b, merge, depth)
     node = made_by(value, "Add", "Where") if depth else None
     for inner, other in both_orders(*(operand(node, index) for index in (-2, -1))) if node else ():
         assert node is not None
@@ -147,6 +187,40 @@ def _scores(b: Builder, value: ir.Value, depth: int) -> _Scores | None:
         mask = select.applied(b, earlier, other)
         return found._replace(masks=[mask], selects=[*found.selects, select._replace(mask=mask)])
     return None
+
+
+def _scores_by_window(b: Builder, merge: ir.Node, depth: int) -> _Scores | None:
+    """Swin cuts the batch of its scores into [images, windows], to add each window's mask."""
+    shape, cut, add = (
+        b.shape(merge.outputs[0]),
+        b.shape(merge.inputs[0]),
+        sole(merge.inputs[0], "Add"),
+    )
+    if not add or not shape or not cut or len(shape) != 4 or cut[2:] != shape[1:]:
+        return None
+    for inner, mask in both_orders(*present(add)):
+        split, sizes = sole(inner, "Reshape"), b.facts.static_shape(mask)
+        if not split or not sizes or b.shape(inner) != cut or b.shape(split.inputs[0]) != shape:
+            continue
+        images, windows, *rest = (1,) * (5 - len(sizes)) + sizes
+        found = _scores(b, operand(split, 0), depth - 1)
+        if found is None or (images, windows) != (1, cut[1]) or not all(sizes):
+            return None
+        counts = b.Concat(_image_count(b, found.product, cut), b.constant([1] * 3), axis=0)
+        tiled = b.Tile(b.Reshape(mask, b.constant([windows, *rest])), counts)
+        return found._replace(masks=[*found.masks, tiled])
+    return None
+
+
+def _image_count(b: Builder, product: ir.Node, cut: Shape) -> ir.Value:
+    """Returns the first of the sizes `cut` as a vector of one, without reading the scores."""
+    if isinstance(cut[0], int):
+        return b.constant(cut[:1])
+    if source := b.earlier.sized(cut[0]):
+        return spelling.size_along(b, source, (b.shape(source) or ()).index(cut[0]))
+    if op_of(product) != "MatMul":
+        raise Refusal("the number of images is not at hand")
+    return b.Div(spelling.size_along(b, operand(product, 0), 0), b.constant(cut[1:2]))
 
 
 def _do_without_selects(b: Builder, found: _Match) -> Decline | None:
@@ -226,7 +300,7 @@ def _unfit(b: Builder, found: _Match) -> Decline | None:
     return None
 
 
-def _single_head(b: Builder, found: _Match) -> Outcome:
+def _single_head(b: Builder, found: _Match) -> ir.Value:
     def with_head(x: ir.Value) -> ir.Value:
         return spelling.with_axes(b, "Unsqueeze", x, [1]) if b.rank(x) == 3 else x
 
@@ -237,7 +311,7 @@ def _single_head(b: Builder, found: _Match) -> Outcome:
     return _attention(b, found, inputs, q_num_heads=1, kv_num_heads=1)[0]
 
 
-def _many_heads(b: Builder, found: _Match, parts: list[Heads]) -> Outcome:
+def _many_heads(b: Builder, found: _Match, parts: list[Heads]) -> dict[ir.Value, ir.Value]:
     query, *pair = parts
     ungrouped = [part.without_groups(b) for part in pair]
     if _takes(b, GROUPS) and ungrouped[0].shape(b)[1] == ungrouped[1].shape(b)[1]:

@@ -12,7 +12,7 @@ from graphopt.ir.analysis.ops.movement import constant_tensor
 from graphopt.ir.folding.evaluate import evaluate
 from graphopt.ir.io.weights import SparseTensor, stored_bytes
 from graphopt.ir.nodes import is_random, op_of, reads, subgraphs, use_count, walk
-from graphopt.ir.op_families import QUANTIZERS
+from graphopt.ir.op_families import BINARY, COMPARISONS, QUANTIZERS
 from graphopt.passes.engine.builder import FREE_BYTES, Builder
 from graphopt.passes.engine.rule import ANY_OP, Decline, Exactness, Outcome, rule
 
@@ -41,7 +41,9 @@ def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
 
 @rule(ANY_OP, exactness=Exactness.ROUNDING)
 def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
-    """An operator whose inputs are all constant is a constant, unless storing it grows the file."""
+    """An operator whose inputs are all constant is a constant. Those that grow the file by over
+    4 kB share a budget: 2% of the weights, but at least 512 kB and at most 16 MB.
+    """
     node = b.node
     if op_of(node) == "Constant" or any(
         value and b.facts[value].tensor is None for value in inputs
@@ -60,7 +62,8 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
         return Decline("an output is not a tensor of known type")
     used = [value for value in node.outputs if use_count(value)]
     freed, largest = _freed_bytes(b), b.policy.largest_fold
-    room = FREE_BYTES + freed if largest is None else max(min(FREE_BYTES + freed, largest), freed)
+    room = freed + (FREE_BYTES if _only_broadcasts(b) else max(b.policy.growth.left, FREE_BYTES))
+    room = room if largest is None else max(min(room, largest), freed)
     if sum(_expected_bytes(b, value) for value in used) > room:
         return Decline("the result is larger than what it replaces")
     tensors = evaluate(b.facts, node)
@@ -69,9 +72,17 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     kept = {
         value: tensor for value, tensor in zip(node.outputs, tensors) if tensor and value in used
     }
-    if sum(map(stored_bytes, kept.values())) > room:
+    if (size := sum(map(stored_bytes, kept.values()))) > room:
         return Decline("the result is larger than what it replaces")
+    b.policy.growth.spend(size - freed)
     return {value: b.weight(tensor, value.name) for value, tensor in kept.items()}
+
+
+def _only_broadcasts(b: Builder) -> bool:
+    """Says whether it spreads a constant for readers that can broadcast the small one."""
+    return op_of(b.node) in ("ConstantOfShape", "Expand") and all(
+        op_of(reader) in BINARY | COMPARISONS | {"Where"} for reader in b.output.consumers()
+    )
 
 
 def _freed_bytes(b: Builder) -> int:

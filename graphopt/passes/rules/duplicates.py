@@ -10,7 +10,9 @@ from graphopt.passes.engine.rule import ANY_OP, Outcome, rule
 
 @rule(ANY_OP)
 def common_subexpression(b: Builder, *_: ir.Value | None) -> Outcome:
-    """Two deterministic standard nodes with the same inputs and attributes are one."""
+    """Two deterministic nodes with the same inputs and attributes are one. That holds for ONNX's
+    operators, those of ai.onnx.ml, and those of ONNX Runtime's that are known not to be random.
+    """
     twin = b.earlier.twin(b.node)
     return None if twin is None else twin.outputs
 

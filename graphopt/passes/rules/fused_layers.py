@@ -20,6 +20,8 @@ from graphopt.ir.nodes import attr, attrs, made_by, operand, optional, present, 
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, Rule, rule
 from graphopt.passes.patterns.arithmetic import both_orders, constant_last, sole
+from graphopt.passes.rules.residuals import residual_bias_into_norm
+from graphopt.passes.rules.rows import flatten_rows
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _PADDING, _SCORE_BIAS = 4, 5
@@ -222,7 +224,15 @@ def fuse_skip_norm(
 
 
 HIDE_WEIGHTS = frozenset(
-    x.name for x in (fuse_projection, fuse_bias_gelu, fuse_embeddings, fuse_skip_norm)
+    x.name
+    for x in (
+        flatten_rows,
+        residual_bias_into_norm,
+        fuse_projection,
+        fuse_bias_gelu,
+        fuse_embeddings,
+        fuse_skip_norm,
+    )
 )
 """These would hide a weight or a bias from the quantizer."""
 

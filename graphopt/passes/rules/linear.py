@@ -1,12 +1,14 @@
-"""Constant scales and shifts move into the weights of the linear operator before them."""
+"""Constant scales and shifts move into the weights of the linear operator next to them."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.composites.attention import ATTENTION
 from graphopt.ir.io.weights import Array, derive, dims_of
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
 from graphopt.passes.engine.builder import Builder
@@ -22,6 +24,7 @@ from graphopt.passes.patterns.arithmetic import (
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BEFORE_BATCH_NORMS = ("Add", "AveragePool", "Concat", "Conv", "MaxPool", "Relu")
+_MOST_MOVES = 4
 _EPSILON = 2.0**-10
 """Some runtimes refuse 0, and 1 less this is exact."""
 
@@ -77,6 +80,70 @@ def scale_into_projection(b: Builder, *_: ir.Value) -> Outcome:
     if isinstance(result, Decline):
         return result
     return new_bias if isinstance(new_bias, Decline) else b.Add(result, new_bias)
+
+
+@rule(*_LINEAR, exactness=Exactness.ROUNDING, phase=Phase.FINISH)
+def input_scale_into_weights(
+    b: Builder, x: ir.Value, weights: ir.Value, *bias: ir.Value | None
+) -> Outcome:
+    """A scale by channel is part of the Conv, Gemm or MatMul after it. Padded zeros stay zeros."""
+    node, scaling = b.node, sole(x, "Div", "Mul")
+    found, sizes = scaling and constant_last(b.facts, scaling), b.facts.static_shape(weights)
+    if not scaling or not found or b.facts.tensor(weights) is None or not b.facts.is_float(x):
+        return None
+    source, constant = found
+    cast = made_by(source, "Cast")
+    if made_by(cast.inputs[0] if cast else source, "Div", "Mul"):
+        return Decline("the scale may end a Gelu or a norm, which runtimes fuse only as a whole")
+    op, rank = op_of(node), b.rank(source)
+    if not rank or not sizes or len(sizes) < 2 or not all(sizes) or attr(node, "transA", 0):
+        return Decline("the operands have no plain axis of input channels")
+    groups = attr(node, "group", 1) if op == "Conv" else 1
+    axis = {"Conv": 1, "ConvTranspose": 0}.get(op, -1 if attr(node, "transB", 0) else -2)
+    channels, place = sizes[axis] * groups, 1 if op.startswith("Conv") else -1
+    scale = along_axis(b.facts, constant, rank, place, channels)
+    if scale is None or (b.shape(source) or ())[place] != channels or sizes[0] % groups:
+        return Decline("the constant varies along another axis, or enlarges the input")
+    with np.errstate(all="ignore"):
+        scale = scale if scaling.op_type == "Mul" else 1 / scale
+    if op == "Conv":
+        scale = np.repeat(scale.reshape(groups, -1), sizes[0] // groups, axis=0)
+    later = len(sizes) - 1 - axis % len(sizes)
+    scaled = _weights_times(b, weights, scale.reshape(scale.shape + (1,) * later))
+    return scaled if isinstance(scaled, Decline) else b.like(node, source, scaled, *bias)
+
+
+@rule(
+    "Div",
+    "Mul",
+    exactness=Exactness.ROUNDING,
+    phase=Phase.FUSE,
+    when=lambda b: not b.can_fuse(ATTENTION),
+)
+def scale_into_query(b: Builder, *_: ir.Value) -> Outcome:
+    """(Q @ K) * s = (Q * s) @ K, where Q is a projection with constant weights, cut into heads."""
+    found = constant_last(b.facts, b.node)
+    scores = found and sole(found[0], "MatMul")
+    if not found or not scores or b.rank(found[1]) != 0 or not b.facts.is_float(b.output):
+        return None
+    moves: list[ir.Node] = []
+    query = operand(scores, 0)
+    while len(moves) < _MOST_MOVES and (move := sole(query, "Reshape", "Transpose")):
+        moves.append(move)
+        query = operand(move, 0)
+    add = sole(query, "Add")
+    shifted = add and constant_last(b.facts, add)
+    projection = sole(shifted[0] if shifted else query, "MatMul")
+    if not moves or not projection or b.facts.tensor(projection.inputs[1]) is None:
+        return None
+    if not 0 < (number := b.scalar(found[1]) or 0) < math.inf or (
+        (number <= 1) == (op_of(b.node) == "Div")
+    ):
+        return Decline("a larger query could overflow where the scores do not")
+    result = b.like(b.node, query, found[1])
+    for move in reversed(moves):
+        result = b.like(move, result, *move.inputs[1:])
+    return b.MatMul(result, scores.inputs[1])
 
 
 @rule("Add", "Div", "Mul", "Sub", exactness=Exactness.ROUNDING)
@@ -182,13 +249,17 @@ def _absorb(b: Builder, linear: ir.Node, affine: Affine) -> ir.Value | Decline:
         or linear in b.facts.invalid
     ):
         return _NOT_OURS
-    if bias is not None and (not b.may_alter(bias) or attr(linear, "beta", 1.0) != 1):
-        return Decline("the bias is not a constant of its own, or Gemm scales it")
+    if bias is not None and not b.may_alter(bias):
+        return Decline("the bias is not a constant of its own")
     if affine.scale is not None:
         scaled = _scaled_weights(b, linear, affine.scale)
         if isinstance(scaled, Decline):
             return scaled
         weights = scaled
+    if (beta := attr(linear, "beta", 1.0)) != 1:
+        affine = affine._replace(
+            scale=np.asarray(beta) * (1 if affine.scale is None else affine.scale)
+        )
     new_bias = _shifted(b, bias, affine, dtype)
     if isinstance(new_bias, Decline):
         return new_bias
@@ -215,17 +286,25 @@ def _scaled_weights(b: Builder, linear: ir.Node, scale: Array) -> ir.Value | Dec
         return Decline("the scale does not have one element for each output channel")
     if op.startswith("Conv"):
         factors = factors.reshape(factors.shape + (1,) * (len(shape) - 2))
+    return _weights_times(b, weights, factors)
+
+
+def _weights_times(b: Builder, weights: ir.Value, factors: Array) -> ir.Value | Decline:
+    tensor = b.facts.tensor(weights)
+    if tensor is None or not b.may_alter(weights):
+        return _NOT_OURS
     with np.errstate(over="ignore"):
         work = factors.astype(np.float64 if tensor.dtype == ir.DataType.DOUBLE else np.float32)
     if (np.isinf(work) & np.isfinite(factors)).any():
         return _OVERFLOWS
     # Weights stay unread unless their type, or the scale, leaves little room.
-    moderate = ((abs(scale) < 1e8) & ((abs(scale) > 1e-16) | (scale == 0))).all()
+    moderate = ((abs(factors) < 1e8) & ((abs(factors) > 1e-16) | (factors == 0))).all()
     if tensor.dtype == ir.DataType.FLOAT16 or not moderate:
         with np.errstate(all="ignore"):
             if not _fits(tensor.numpy().astype(np.float64) * factors, tensor.dtype):
                 return _OVERFLOWS
-    return b.weight(derive(lambda w: w * work, [tensor], tensor.dtype, shape), weights.name)
+    scaled = derive(lambda w: w * work, [tensor], tensor.dtype, dims_of(tensor))
+    return b.weight(scaled, weights.name)
 
 
 def _shifted(

@@ -6,9 +6,12 @@ import onnx_ir as ir
 
 from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import RESHAPES
+from graphopt.ir.building.spelling import reshape_to
 from graphopt.ir.nodes import attr, use_count
+from graphopt.ir.symbolic.polynomial import product
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Outcome, rule
+from graphopt.passes.patterns.indices import is_counter
 
 
 @rule("Identity")
@@ -72,12 +75,13 @@ def whole_slice(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 
 @rule("Gather")
 def whole_gather(b: Builder, x: ir.Value, indices: ir.Value) -> Outcome:
-    """Gathering 0, 1, ..., n-1 from an axis of size n does nothing."""
-    shape = b.shape(x)
-    if shape is None or b.shape(indices) != (shape[attr(b.node, "axis", 0)],):
+    """Gathering 0, 1, ..., n-1 from an axis of size n does nothing, or only reshapes."""
+    shape, picked, result = b.shape(x), b.shape(indices), b.shape(b.output)
+    if shape is None or picked is None or result is None:
         return None
-    picks = b.array(indices)
-    return x if picks is not None and picks.tolist() == list(range(picks.size)) else None
+    if product(picked) != shape[attr(b.node, "axis", 0)] or not is_counter(b.facts, indices):
+        return None
+    return reshape_to(b, x, result) or Decline("no one reshape gives the shape")
 
 
 @rule("Pad")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import permutations
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import onnx_ir as ir
 from graphopt.composites.common.composite import Composite
 from graphopt.composites.group_norm import GROUP_NORM, scales_per_group
 from graphopt.composites.layer_norm import LAYER_NORM, RMS_NORM
+from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.building import spelling
+from graphopt.ir.io.weights import Array
 from graphopt.ir.nodes import attr, made_by, op_of, operand, optional
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
@@ -24,6 +27,7 @@ from graphopt.passes.patterns.arithmetic import (
     kept_reduction,
     sole,
 )
+from graphopt.passes.patterns.axes import inverse
 from graphopt.passes.rules.linear import channel_affine, compose
 
 _ROUNDING = Exactness.ROUNDING
@@ -110,7 +114,7 @@ def _signed_terms(value: ir.Value, sign: int, depth: int) -> list[tuple[int, ir.
 )
 def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
     """(x - mean(x)) / sqrt(var(x) + ε), over the last axes, is LayerNormalization(x)."""
-    found = _match_normalised(b)
+    found = _match_normalised(b, b.output)
     x = found and _uncentered(b, found.x, found.axes)
     return _emit(b, LAYER_NORM, found._replace(x=x)) if found and x else None
 
@@ -124,7 +128,7 @@ def fuse_layer_norm(b: Builder, *_: ir.Value) -> Outcome:
 )
 def fuse_rms_norm(b: Builder, *_: ir.Value) -> Outcome:
     """x / sqrt(mean(x²) + ε), over the last axes, is RMSNormalization(x)."""
-    found = _match_normalised(b)
+    found = _match_normalised(b, b.output)
     return found and _emit(b, RMS_NORM, found)
 
 
@@ -156,7 +160,52 @@ def fuse_group_norm(b: Builder, normal: ir.Value, _: ir.Value) -> Outcome:
     if shape != b.shape(b.output) or len(arrays) < 2 or not b.computes_fused(x):
         return Decline("the shape is not restored, or the parameters are not constant floats")
     scale, bias = (b.constant(np.repeat(array, channels // groups), b.dtype(x)) for array in arrays)
-    epsilon = attr(norm, "epsilon", 1e-5)
+    return _group_norm(b, x, scale, bias, groups, attr(norm, "epsilon", 1e-5))
+
+
+@rule("Reshape", exactness=_ROUNDING, phase=Phase.FUSE)
+def fuse_channels_last_group_norm(b: Builder, result: ir.Value, _: ir.Value) -> Outcome:
+    """Normalising [N, ..., groups, size] over all but N and the groups is a group norm between
+    Transposes. Keras writes it that way. Before opset 21 it becomes an InstanceNormalization.
+    """
+    shape, grouped = b.shape(b.output), b.shape(result)
+    if not shape or not grouped or len(shape) < 3 or grouped[:-2] != shape[:-1]:
+        return None
+    add = sole(result, "Add")
+    scaled, shift = (add and constant_last(b.facts, add)) or (result, None)
+    found = _match_normalised(b, scaled) if sole(scaled, "Div", "Mul") else None
+    source = found and _uncentered(b, found.x, found.axes)
+    rank, sizes = len(shape), all_ints(grouped[-2:])
+    if not found or not source or b.shape(source) != grouped or not sizes or not all(sizes):
+        return None
+    if found.axes != (*range(1, rank - 1), rank):
+        return Decline("the statistics are not those of each group of each sample")
+    gains = [gain for x in found.rest.factors if (gain := _by_channel(b, x, sizes)) is not None]
+    bias = _by_channel(b, shift, sizes) if shift else np.zeros(math.prod(sizes))
+    if bias is None or found.rest.divisors or len(gains) < len(found.rest.factors):
+        return Decline("the scale or the shift is not a constant by channel")
+    fold = made_by(source, "Reshape")
+    x = fold and spelling.reshape_to(b, operand(fold, 0), shape)
+    if not x or not b.computes_fused(x):
+        return Decline("x is not floats that were cut into groups")
+    gain = np.prod([np.full(bias.shape, found.rest.coefficient), *gains], axis=0)
+    perm = (0, rank - 1, *range(1, rank - 1))
+    scale, offset = (b.constant(vector, b.dtype(x)) for vector in (gain, bias))
+    normal = _group_norm(b, b.Transpose(x, perm=perm), scale, offset, sizes[0], found.epsilon)
+    return b.Transpose(normal, perm=inverse(perm))
+
+
+def _by_channel(b: Builder, constant: ir.Value, sizes: tuple[int, ...]) -> Array | None:
+    """Returns a constant that varies only along [groups, size] as a vector."""
+    shape = b.facts.static_shape(constant)
+    if shape is None or math.prod(shape[:-2]) != 1 or (array := b.array(constant)) is None:
+        return None
+    return np.broadcast_to(array.astype(np.float64).reshape(shape[-2:]), sizes).reshape(-1)
+
+
+def _group_norm(
+    b: Builder, x: ir.Value, scale: ir.Value, bias: ir.Value, groups: int, epsilon: float
+) -> ir.Value:
     # ONNX defines the variance as E[x²] - E[x]², which in float32 loses it beside a large mean.
     attributes = {"num_groups": groups, "epsilon": epsilon, "stash_type": int(ir.DataType.DOUBLE)}
     return b.fused(GROUP_NORM, x, scale, bias, **attributes)
@@ -199,8 +248,8 @@ def align_group_norm_types(b: Builder, x: ir.Value, *parameters: ir.Value) -> Ou
     return b.like(b.node, x, *(b.Cast(value, to=dtype.value) for value in parameters))
 
 
-def _match_normalised(b: Builder) -> _Normalised | None:
-    product = as_product(b.facts, b.output)
+def _match_normalised(b: Builder, result: ir.Value) -> _Normalised | None:
+    product = as_product(b.facts, result)
     roots = [(value, 0.5) for value in product.divisors] + [(v, -0.5) for v in product.factors]
     for root, power in roots:
         node = made_by(root, "Sqrt", "Pow")
@@ -212,7 +261,7 @@ def _match_normalised(b: Builder) -> _Normalised | None:
             if mean is None or epsilon is None:
                 continue
             for x in product.factors:
-                if as_polynomial(b.facts, mean[0], x) == {2: 1} and b.shape(x) == b.shape(b.output):
+                if as_polynomial(b.facts, mean[0], x) == {2: 1} and b.shape(x) == b.shape(result):
                     product.factors.remove(x)
                     (product.divisors if power > 0 else product.factors).remove(root)
                     return _Normalised(x, mean[1], epsilon, product)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 import onnx_ir as ir
 
 from graphopt.ir.analysis import forms
 from graphopt.ir.building import spelling
-from graphopt.ir.nodes import attr, made_by, operand
+from graphopt.ir.nodes import attr, made_by, operand, use_count
 from graphopt.ir.symbolic.dims import at_most
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, rule
@@ -49,27 +50,55 @@ def pad_into_average_pool(b: Builder, x: ir.Value) -> Outcome:
     node = b.node
     if (pad := made_by(x, "Pad")) is None:
         return None
-    if isinstance(pads := _merged_pads(b, pad), Decline):
+    if isinstance(pads := _pool_pads(b, pad, [0]), Decline):
         return pads
     if any(attr(node, "pads", ())) and not attr(node, "count_include_pad", 0):
         return Decline("the pool leaves its own padding out of the average")
+    return b.like(node, pad.inputs[0], pads=pads, auto_pad=None, count_include_pad=1)
+
+
+@rule("MaxPool", exactness=Exactness.ROUNDING)
+def pad_into_max_pool(b: Builder, x: ir.Value) -> Outcome:
+    """Padding that never wins a maximum adds to a MaxPool's own pads. That is -inf, an integer
+    type's least value, or 0 after a Relu.
+    """
+    node, dtype = b.node, b.dtype(x)
+    if (pad := made_by(x, "Pad")) is None or dtype is None:
+        return None
+    losers = [float(dtype.min) if dtype.is_integer() else -math.inf]
+    losers += [0] if made_by(pad.inputs[0], "Relu") else []
+    if isinstance(pads := _pool_pads(b, pad, losers), Decline):
+        return pads
+    if any(map(use_count, node.outputs[1:])):
+        return Decline("the indices count the padding")
+    if any(dilation != 1 for dilation in attr(node, "dilations", ())):
+        return Decline("a dilated window could lie wholly in the padding")
+    return b.like(node, pad.inputs[0], pads=pads, auto_pad=None)
+
+
+def _pool_pads(b: Builder, pad: ir.Node, fills: Collection[float]) -> list[int] | Decline:
+    node = b.node
+    if isinstance(pads := _merged_pads(b, pad, fills), Decline):
+        return pads
     if not all(at_most(1, size) for size in (b.shape(pad.inputs[0]) or (0,) * 3)[2:]):
         return Decline("the input may be empty, which runtimes refuse to pool")
     if attr(node, "ceil_mode", 0) or any(
         p >= k for p, k in zip(pads, attr(node, "kernel_shape") * 2)
     ):
         return Decline("a window could lie wholly in the padding")
-    return b.like(node, pad.inputs[0], pads=pads, auto_pad=None, count_include_pad=1)
+    return pads
 
 
-def _merged_pads(b: Builder, pad: ir.Node) -> list[int] | Decline:
+def _merged_pads(b: Builder, pad: ir.Node, fills: Collection[float] = (0,)) -> list[int] | Decline:
     """Returns the window operator's `pads` with those of the Pad before it added."""
     padding = _plain_padding(b, pad)
     if padding is None:
         return _NOT_PLAIN
     amounts, fill = padding
-    if fill != 0 or len(amounts) < 3 or amounts[:2] != [(0, 0)] * 2:
-        return Decline("the Pad does not put zeros on the spatial axes alone")
+    if fill not in fills:
+        return Decline("the operator's own padding, of zeros or of -inf, does not act as this fill")
+    if len(amounts) < 3 or amounts[:2] != [(0, 0)] * 2:
+        return Decline("the Pad is not on the spatial axes alone")
     window = forms.window(b.node, len(amounts) - 2)
     if not window.has_explicit_pads:
         return Decline("the operator chooses its own padding")

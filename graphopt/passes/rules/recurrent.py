@@ -1,4 +1,4 @@
-"""Loops that step a recurrent cell through a sequence."""
+"""Recurrent operators, and the loops that step such a cell through a sequence."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphopt.composites.common.composite import Call, Composite
 from graphopt.composites.recurrent import GRU, LSTM, RNN
 from graphopt.ir.building import spelling
 from graphopt.ir.io.extras import extras_of
-from graphopt.ir.nodes import attr, made_by, op_of, operand, present, use_count
+from graphopt.ir.nodes import attr, attrs, made_by, op_of, operand, present, use_count
 from graphopt.ir.symbolic.dims import at_most
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
@@ -30,6 +30,24 @@ class _Cell(NamedTuple):
     state.
     """
     attributes: dict[str, Any]
+
+
+_STATES = (5, 6)
+
+
+@rule("GRU", "LSTM", "RNN")
+def zero_initial_state(b: Builder, *inputs: ir.Value | None) -> Outcome:
+    """A recurrent operator starts from zeros by itself, so a state of zeros can be left out."""
+    kept = [None if n in _STATES and _is_plus_zero(b, x) else x for n, x in enumerate(inputs)]
+    if tuple(kept) == inputs:
+        return None
+    node = b.node
+    return b.make(node.op_type, kept, attrs(node), outputs=len(node.outputs))
+
+
+def _is_plus_zero(b: Builder, x: ir.Value | None) -> bool:
+    fill = b.facts.fill(x)
+    return fill is not None and fill == 0 and not np.signbit(float(fill))
 
 
 @rule(

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphopt.ir.nodes import made_by, op_of, operand, present
 from graphopt.ir.op_families import ELEMENTWISE
 from graphopt.ir.symbolic.dims import Shape
+from graphopt.ir.symbolic.polynomial import Expr, product, symbols_of
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Outcome, rule
 from graphopt.passes.patterns.arithmetic import keeps_shape, sole
@@ -56,6 +57,19 @@ def concatenate_sizes(b: Builder, *_: ir.Value | None) -> Outcome:
     if None in pieces:
         return Decline("a size is not at hand as a vector of one")
     return b.Concat(*pieces, axis=0)
+
+
+@rule("Mul", "ReduceProd")
+def count_elements(b: Builder, *_: ir.Value | None) -> Outcome:
+    """The product of all the sizes of an input is its Size."""
+    count = b.facts.dims(b.output)
+    if not count or b.rank(b.output) != 0 or b.dtype(b.output) != _INT64:
+        return None
+    sizes = sorted(map(Expr.of, symbols_of(count[0])), key=str)
+    for source in filter(None, map(b.earlier.sized, sizes if len(sizes) > 1 else ())):
+        if source.is_graph_input() and product(b.shape(source) or ()) == count[0]:
+            return b.Size(source)
+    return None
 
 
 @rule("Shape", "Size")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.building import spelling
 from graphopt.ir.io.weights import Tensor, derive, dims_of
-from graphopt.ir.nodes import attr, only_user, op_of, operand, use_count
-from graphopt.passes.engine.builder import Builder
+from graphopt.ir.nodes import attr, attrs, only_user, op_of, operand, optional, use_count
+from graphopt.passes.engine.builder import Builder, is_for_runtime
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
-from graphopt.passes.patterns.arithmetic import constant_last
+from graphopt.passes.patterns.arithmetic import constant_last, sole
 
 _MOST_SIBLINGS = 64
-_MANY_ROWS = 1024
+_MANY_ROWS, _DEEP = 1024, 384
 
 
 class _Projection(NamedTuple):
@@ -41,19 +42,13 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     biases = sum(part.bias is not None for part in parts)
     if not for_kernels and len(parts) + biases <= 2 + bool(biases):
         return Decline("with the Split, it would take as many nodes")
-    if not for_kernels and _static_rows(b, x) >= _MANY_ROWS:
+    if not for_kernels and _split_is_costly(b, x):
         return Decline("the products are large enough that the Split's copy would cost more")
-    dtype, depth = parts[0].weights.dtype, dims_of(parts[0].weights)[0]
+    dtype = parts[0].weights.dtype
     widths = [dims_of(part.weights)[1] for part in parts]
     if for_kernels and len(widths) == 2 and len(set(widths)) == 1:
         return Decline("one kernel computes both, and can combine them before it stores anything")
-    joined = derive(
-        lambda *blocks: np.concatenate(blocks, 1),
-        [part.weights for part in parts],
-        dtype,
-        (depth, sum(widths)),
-    )
-    result = b.MatMul(x, b.weight(joined, operand(b.node, 1).name))
+    result = b.MatMul(x, _side_by_side(b, [part.weights for part in parts]))
     if biases:  # Adding -0 changes nothing, not even the sign of a zero.
         pieces = [
             np.full(n, -0.0) if p.bias is None else p.bias.numpy() for p, n in zip(parts, widths)
@@ -63,8 +58,111 @@ def merge_projections(b: Builder, x: ir.Value, _: ir.Value) -> Outcome:
     return {part.result: output for part, output in zip(parts, outputs)}
 
 
-def _static_rows(b: Builder, x: ir.Value) -> int:
-    return math.prod(size for size in (b.shape(x) or ())[:-1] if isinstance(size, int))
+@rule("MatMulInteger", phase=Phase.FINISH, when=is_for_runtime)
+def merge_integer_projections(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """Integer products of one tensor with constant matrices are the pieces of one such product."""
+    rank, zero = b.rank(x), optional(b.node, 2)
+    if not rank or use_count(x) > _MOST_SIBLINGS:
+        return None
+    nodes = [n for n in x.consumers() if _is_integer_sibling(b, n) and optional(n, 2) is zero]
+    if b.node not in nodes or len(nodes) < 2:
+        return None
+    if len(nodes) == 2 or _split_is_costly(b, x):
+        return Decline("the Split would cost as much as it saves")
+    weights = [tensor for node in nodes if (tensor := b.facts.tensor(node.inputs[1]))]
+    widths, zeros = [dims_of(x)[1] for x in weights], [optional(node, 3) for node in nodes]
+    if (joined := _joined_operands(b, zeros, widths) if any(zeros) else None) is None and any(
+        zeros
+    ):
+        return Decline("the weights' zero points are not constants by column")
+    result = b.MatMulInteger(x, _side_by_side(b, weights), zero, joined)
+    return dict(
+        zip((node.outputs[0] for node in nodes), spelling.split(b, result, rank - 1, widths))
+    )
+
+
+def _is_integer_sibling(b: Builder, node: ir.Node) -> bool:
+    if op_of(node) != "MatMulInteger" or node.inputs[0] is not b.node.inputs[0]:
+        return False
+    weights, own = node.inputs[1], b.node.inputs[1]
+    shape = b.facts.static_shape(weights) or ()
+    is_alike = len(shape) == 2 and all(shape) and b.dtype(weights) == b.dtype(own)
+    return (
+        is_alike
+        and shape[:1] == (b.shape(own) or ())[:1]
+        and b.may_alter(weights)
+        and b.is_ahead(node)
+    )
+
+
+def _side_by_side(b: Builder, matrices: list[Tensor]) -> ir.Value:
+    shape = dims_of(matrices[0])[0], sum(dims_of(matrix)[1] for matrix in matrices)
+    joined = derive(lambda *blocks: np.concatenate(blocks, 1), matrices, matrices[0].dtype, shape)
+    return b.weight(joined, operand(b.node, 1).name)
+
+
+def _joined_operands(
+    b: Builder, operands: Sequence[ir.Value | None], widths: Sequence[int]
+) -> ir.Value | None:
+    """Returns one operand for the whole of a last axis, given a scalar or a vector for each piece.
+
+    They are constants, or constants times one scalar, as a dynamic quantizer's scales are.
+    """
+    if any(b.shape(x) not in ((), (1,), (width,)) for x, width in zip(operands, widths)):
+        return None
+    if all(map(b.may_alter, operands)):
+        if len(set(operands)) == 1 and b.shape(operands[0]) in ((), (1,)):
+            return operands[0]
+        pieces = [np.broadcast_to(np.asarray(b.array(x)), n) for x, n in zip(operands, widths)]
+        return b.constant(np.concatenate(pieces), b.dtype(operands[0]))
+    pairs = [
+        pair for x in operands if (mul := sole(x, "Mul")) and (pair := constant_last(b.facts, mul))
+    ]
+    if len(pairs) < len(operands) or len({scalar for scalar, _ in pairs}) > 1:
+        return None
+    scalar = pairs[0][0]
+    if b.rank(scalar) != 0 or not _is_computed_earlier(b, scalar):
+        return None
+    constants = _joined_operands(b, [constant for _, constant in pairs], widths)
+    return constants and b.Mul(scalar, constants)
+
+
+def _is_computed_earlier(b: Builder, value: ir.Value) -> bool:
+    node = value.producer()
+    return node is None or node in b.earlier.visited
+
+
+@rule("Split", phase=Phase.FINISH, when=is_for_runtime)
+def arithmetic_before_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """A Cast, a scale or a shift that all pieces of the last axis get is done before the Split."""
+    node, widths = b.node, all_ints(forms.split_sizes(b.facts, b.node))
+    readers = [reader for piece in node.outputs if (reader := only_user(piece))]
+    ops, rank = set(map(op_of, readers)), b.rank(x)
+    if len(readers) < max(len(node.outputs), 2) or ops not in ({"Add"}, {"Cast"}, {"Mul"}):
+        return None
+    if not widths or not rank or attr(node, "axis", 0) not in (-1, rank - 1):
+        return None
+    if not all(map(b.is_ahead, readers)) or len(set(readers)) < len(readers):
+        return None
+    first = readers[0]
+    if ops == {"Cast"}:
+        is_same = all(attrs(reader) == attrs(first) for reader in readers)
+        whole = b.like(first, x) if is_same and b.facts.is_float(first.outputs[0]) else None
+    else:
+        others = [r.inputs[r.inputs[0] is piece] for r, piece in zip(readers, node.outputs)]
+        keep = all(b.shape(r.outputs[0]) == b.shape(p) for r, p in zip(readers, node.outputs))
+        joined = _joined_operands(b, others, widths) if keep else None
+        whole = joined and b.like(first, x, joined)
+    if whole is None:
+        return Decline("the pieces are not treated alike, with constants by column")
+    return dict(zip((r.outputs[0] for r in readers), spelling.split(b, whole, rank - 1, widths)))
+
+
+def _split_is_costly(b: Builder, x: ir.Value) -> bool:
+    """Many rows do not fit a cache, and a short sum for each element does not hide their copy."""
+    *rows, depth = b.shape(x) or (0,)
+    is_deep = isinstance(depth, int) and depth >= _DEEP
+    return not is_deep and math.prod(size for size in rows if isinstance(size, int)) >= _MANY_ROWS
 
 
 def _projection(b: Builder, node: ir.Node, x: ir.Value) -> _Projection | None:

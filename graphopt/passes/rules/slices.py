@@ -83,6 +83,23 @@ def static_range(b: Builder, node: ir.Node) -> tuple[int, int, int] | None:
     )
 
 
+def static_piece(b: Builder, value: ir.Value) -> tuple[ir.Value, tuple[int, int, int]] | None:
+    """Returns the tensor that `value` is cut from, with the axis, the start and the end."""
+    if node := made_by(value, "Slice"):
+        run = static_range(b, node)
+        return run and (operand(node, 0), run)
+    node, rank = made_by(value, "Split"), b.rank(value)
+    sizes = all_ints(forms.split_sizes(b.facts, node)) if node and rank else None
+    if not node or not rank or not sizes:
+        return None
+    index = value.index() or 0
+    return operand(node, 0), (
+        attr(node, "axis", 0) % rank,
+        sum(sizes[:index]),
+        sum(sizes[: index + 1]),
+    )
+
+
 @rule("Gather", "Slice", phase=Phase.FINISH)
 def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """Slices or Gathers that share out one static axis between them are one Split."""

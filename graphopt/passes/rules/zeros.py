@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.nodes import op_of
+from graphopt.ir.nodes import made_by, op_of
+from graphopt.ir.op_families import UNARY
 from graphopt.passes.engine.builder import Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, rule
 from graphopt.passes.patterns.arithmetic import both_orders, keeps_shape
@@ -67,6 +68,18 @@ def or_true(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
         if b.facts.fill(true) == 1:
             return _filled(b, 1, other, true)
     return None
+
+
+@rule("Cast", *UNARY, exactness=Exactness.ROUNDING, when=_has_expand)
+def function_of_filled(b: Builder, x: ir.Value) -> Outcome:
+    """f(ConstantOfShape(s, c)) = Expand(f(c), s), for an elementwise f."""
+    spread = made_by(x, "ConstantOfShape", "Expand")
+    number = b.facts.fill(x) if spread and not b.node.domain else None
+    if spread is None or number is None:
+        return None
+    if spread.op_type == "Expand" and b.rank(spread.inputs[0]) != 0:
+        return Decline("the constant adds to the shape")
+    return b.Expand(b.like(b.node, b.constant(number, b.dtype(x))), spread.inputs[-1])
 
 
 def _other_and_zero(b: Builder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value] | None:

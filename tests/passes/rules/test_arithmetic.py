@@ -119,6 +119,13 @@ CASES = [
         "needs the expanded",
     ),
 ]
+CASES += [
+    fires(
+        "neutral_operand",
+        "(bool[3] x, float[N, 3] v) => (y) <bool yes = {1}> { s = Shape(v) all = Expand(yes, s) y = And(all, x) }",
+        "Shape Expand",
+    ),
+]
 
 
 @each(CASES)

@@ -190,6 +190,33 @@ CASES = [
         target="onnxruntime",
     ),
 ]
+WINDOWS = """(float[B, 2, 2, 3, 4] x, float[2, 1, 3, 3] mask) => (y) <int64[4] all = {-1, 2, 3, 4}, int64[5] apart = {-1, 2, 2, 3, 3}, int64[4] back = {-1, 2, 3, 3}>
+    { q = Reshape(x, all) e = Exp(x) k = Reshape(e, all) kt = Transpose<perm = [0, 1, 3, 2]>(k) m = MatMul(q, kt)
+    w = Reshape(m, apart) a = Add(w, mask) s = Reshape(a, back) p = Softmax(s) y = MatMul(p, q) }"""
+
+
+def einsums(first, operands, second):
+    return f"""(float[B, S, 2, 4] q, float[B, T, 2, 4] k, float[B, T, 2, 4] v) => (y) <float root = {{2}}>
+        {{ m = Einsum<equation = "{first}">({operands}) s = Div(m, root) p = Softmax(s) y = Einsum<equation = "{second}">(p, v) }}"""
+
+
+CASES += [
+    fused(
+        einsums("btnh,bsnh->bnts", "q, k", "bnts,bsnh->btnh"),
+        "Reshape Reshape Reshape Attention Reshape",
+    ),
+    fused(
+        einsums("aecd,abcd->acbe", "k, q", "acbe,aecd->abcd"),
+        "Reshape Reshape Reshape Attention Reshape",
+    ),
+    unseen(einsums("btnh,bsnh->bnts", "q, k", "bnts,bsnh->btn"), ('->btn"', '->btnh"')),
+    unseen(einsums("btnh,bsnh->btsn", "q, k", "btsn,bsnh->btnh"), ("btsn", "bnts")),
+    fused(WINDOWS, "Reshape Exp Reshape Shape Gather Concat Tile Mul ReduceMax Sub Add Attention"),
+    unseen(
+        WINDOWS.replace("2, 1, 3, 3] mask", "1, 2, 3, 3] mask"),
+        ("1, 2, 3, 3] mask", "2, 1, 3, 3] mask"),
+    ),
+]
 
 
 @each(CASES)
@@ -229,3 +256,13 @@ def test_a_scale_of_zero_weighs_all_keys_alike():
     feed = make_feed(model, (2, 3, 5))
     result = graphopt.compile(model, backend="triton").run(feed)["y"]
     assert_same(result, feed["v"].mean(2, keepdims=True).repeat(3, 2))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [WINDOWS, einsums("btnh,bsnh->bnts", "q, k", "bnts,bsnh->btnh")],
+    ids=["windows", "einsum"],
+)
+def test_windows_and_einsums_reach_the_kernel(text):
+    assert "attention" in kinds(parse(text))
+    assert_kernels_agree(parse(text), (2, 3, 5))

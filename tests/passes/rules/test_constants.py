@@ -73,9 +73,9 @@ CASES = [
     ),
     declines(
         "fold_constants",
-        "(float[N, 90] x) => (y) { t = Transpose(k) p = MatMul(x, t) y = MatMul(p, k) }",
+        "(float[N, 400] x) => (y) { t = Transpose(k) p = MatMul(x, t) y = MatMul(p, k) }",
         "larger",
-        weights={"k": (70, 90)},
+        weights={"k": (350, 400)},
     ),
     declines(
         "fold_constants",
@@ -105,6 +105,14 @@ CASES = [
         "(float[2] x, float gain = {2}) => (y) { k = Neg(gain) y = Mul(x, k) }",
         unless=(", float gain = {2}) => (y)", ") => (y) <float gain = {2}>"),
     ),
+]
+MASK = """(float[N, 64, 64] x) => (y) <int64 zero = {0}, int64 one = {1}, int64 n = {64}, int64[1] down = {1}, float open = {0}, float shut = {-9}>
+    { keys = Range(zero, n, one) queries = Unsqueeze(keys, down) seen = LessOrEqual(keys, queries) mask = Where(seen, open, shut) y = Add(x, mask) }"""
+# The budget has room for two of the three.
+TABLES = """(float[220] x) => (y) { a = Add(column, row) p = Add(x, a) b = Sub(column, row) q = Add(p, b) c = Mul(column, row) y = Add(q, c) }"""
+CASES += [
+    fires("fold_constants", MASK, "Add"),
+    fires("fold_constants", TABLES, "Add Add Mul Add", weights={"column": (220, 1), "row": (220,)}),
 ]
 
 

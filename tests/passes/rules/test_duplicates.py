@@ -1,4 +1,6 @@
+import graphopt
 from tests.passes.cases import each, fires, misses
+from tests.support import operators, parse
 
 CASES = [
     fires(
@@ -49,8 +51,30 @@ CASES = [
         unless=("?", "N"),
     ),
 ]
+TWICE = "(float[N, 4] x) => (y) { a = com.microsoft.FastGelu(x) b = com.microsoft.FastGelu(x) y = Mul(a, b) }"
+RUNTIME = ', "com.microsoft": 1'
+CASES += [
+    fires("common_subexpression", TWICE, "FastGelu Mul", domains=RUNTIME),
+    fires(
+        "common_subexpression",
+        TWICE.replace("com.microsoft.FastGelu", "ai.onnx.ml.Binarizer"),
+        "Binarizer Mul",
+        domains=', "ai.onnx.ml": 3',
+    ),
+    misses(
+        "common_subexpression",
+        TWICE.replace("FastGelu(x) y", "Gelu(x) y"),
+        unless=(".Gelu", ".FastGelu"),
+        domains=RUNTIME,
+    ),
+]
 
 
 @each(CASES)
 def test_rule(case):
     case.verify()
+
+
+def test_a_random_operator_of_the_runtime_keeps_its_twin():
+    model = parse(TWICE.replace("FastGelu(x)", "BiasDropout(x, k)"), domains=RUNTIME, k=(4,))
+    assert operators(graphopt.optimize(model, check=False)) == "BiasDropout BiasDropout Mul"

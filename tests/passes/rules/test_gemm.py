@@ -71,6 +71,50 @@ CASES = [
         weights={"w": (2, 3), "c": (2,)},
     ),
 ]
+HEADS = "(float[N, M, 4] x) => (y) <int64[4] s = {0, 0, 2, 3}> { p = MatMul(x, w) h = Reshape(p, s) y = Add(h, c) }"
+
+
+def dense(equation):
+    return f'(float[N, 3, 4] x) => (y) {{ y = Einsum<equation = "{equation}">(x, w) }}'
+
+
+CASES += [
+    fires(
+        "einsum_to_matmul",
+        dense("abc,cde->abde"),
+        "MatMul Reshape",
+        weights={"w": (4, 2, 3)},
+        also=("same_shape",),
+    ),
+    fires(
+        "einsum_to_matmul",
+        dense("abc,dcb->ad"),
+        "Reshape MatMul",
+        weights={"w": (2, 4, 3)},
+        also=("same_shape",),
+    ),
+    fires(
+        "einsum_to_matmul",
+        dense("...c,dc->...d"),
+        "MatMul",
+        weights={"w": (2, 4)},
+        also=("same_shape",),
+    ),
+    declines("einsum_to_matmul", dense("abc,cd->bad"), "not a dense layer", weights={"w": (4, 2)}),
+    declines(
+        "einsum_to_matmul", dense("abc,bcd->abd"), "not a dense layer", weights={"w": (3, 4, 2)}
+    ),
+    misses(
+        "einsum_to_matmul",
+        dense("abc,cd->abd"),
+        unless={"weights": {"w": (4, 2)}},
+        weights={"w": (1, 2)},
+    ),
+    fires("bias_before_reshape", HEADS, "MatMul Add Reshape", weights={"w": (4, 6), "c": (2, 3)}),
+    declines(
+        "bias_before_reshape", HEADS, "along each row", weights={"w": (4, 6), "c": (1, 1, 1, 2, 3)}
+    ),
+]
 
 
 @each(CASES)

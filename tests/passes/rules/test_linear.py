@@ -127,6 +127,77 @@ CASES = [
         weights=DENSE | {"c": np.zeros(6, np.float32)},
     ),
 ]
+SCORES = """(float[N, 3, 5] x, float[3, 3, 2] keys) => (y) <float root = {3}> { p = MatMul(x, w) q = Add(p, c)
+    t = Transpose<perm = [1, 0, 2]>(q) s = MatMul(t, keys) y = Div(s, root) }"""
+QUERY = {"w": (5, 3), "c": (3,)}
+CASES += [
+    fires(
+        "batch_norm_into_weights",
+        layer(
+            "Gemm<alpha = 0.5, beta = -3.0, transB = 1>(x, w, c)",
+            "y = BatchNormalization(t, gain, shift, mean, var)",
+            "float[N, 4] x",
+        ),
+        "Gemm",
+        weights={"w": (3, 4), "c": (1, 3)} | stats(3),
+    ),
+    fires(
+        "channel_constant_into_weights",
+        layer("Gemm<beta = 2.0>(x, w, c)", "y = Add(t, k)", "float[N, 4] x"),
+        "Gemm",
+        weights={"w": (4, 3), "c": (3,), "k": (3,)},
+    ),
+    fires(
+        "input_scale_into_weights",
+        layer("Mul(k, x)", "y = Conv<group = 2, pads = [1, 1]>(t, w)"),
+        "Conv",
+        weights={"k": (4, 1), "w": (6, 2, 3)},
+    ),
+    fires(
+        "input_scale_into_weights",
+        layer("Div(x, k)", "y = ConvTranspose<group = 2>(t, w)"),
+        "ConvTranspose",
+        weights={"k": (4, 1), "w": (4, 3, 2)},
+    ),
+    fires(
+        "input_scale_into_weights",
+        layer("Mul(x, k)", "y = MatMul(t, w)"),
+        "MatMul",
+        weights={"k": (5,), "w": (5, 5)},
+    ),
+    fires(
+        "input_scale_into_weights",
+        layer("Mul(x, k)", "y = Gemm<transB = 1>(t, w, k)", "float[N, 3] x"),
+        "Gemm",
+        weights={"k": (3,), "w": (3, 3)},
+    ),
+    declines(
+        "input_scale_into_weights",
+        layer("Mul(x, k)", "y = Conv(t, w)"),
+        "another axis",
+        weights={"k": (5,), "w": (6, 4, 3)},
+    ),
+    declines(
+        "input_scale_into_weights",
+        layer("Mul(x, k)", "y = Conv(t, w)", "float[N, 1, 5] x"),
+        "enlarges",
+        weights={"k": (4, 1), "w": (6, 4, 3)},
+    ),
+    declines(
+        "input_scale_into_weights",
+        layer("Mul(x, x)", "u = Mul(t, k) y = MatMul(u, w)"),
+        "Gelu or a norm",
+        weights={"k": (5,), "w": (5, 5)},
+    ),
+    fires(
+        "scale_into_query",
+        SCORES,
+        "MatMul Add Transpose MatMul",
+        weights=QUERY,
+        also=("scale_into_projection",),
+    ),
+    declines("scale_into_query", SCORES.replace("Div", "Mul"), "overflow", weights=QUERY),
+]
 
 
 @each(CASES)

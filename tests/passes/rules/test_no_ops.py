@@ -95,6 +95,21 @@ CASES = [
         unless=("{0}", "{1}"),
     ),
 ]
+SCALARS = "int64 zero = {0}, int64 one = {1}"
+COUNTED = "s = Shape(x) n = Gather(s, zero) i = Range(zero, n, one)"
+CASES += [
+    fires("whole_gather", around(COUNTED + " t = Gather(x, i)", SCALARS), "Neg"),
+    fires(
+        "whole_gather",
+        around("t = Gather<axis = 1>(x, i)", "int64[1, 3] i = {0, 1, 2}"),
+        "Unsqueeze Neg",
+    ),
+    misses(
+        "whole_gather",
+        around(COUNTED + " t = Gather(v, i)", SCALARS, "float[N, 3] x, float[M] v"),
+        unless=("[M]", "[N]"),
+    ),
+]
 
 
 @each(CASES)

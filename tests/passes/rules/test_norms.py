@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import graphopt
+from tests.lowering.support import assert_kernels_agree
 from tests.passes.cases import declines, each, fires, misses
-from tests.support import assert_same, operators, parse, run
+from tests.support import assert_same, make_feed, operators, parse, run
 
 
 def written(body, axis=-1, x="float[N, 3, 4] x"):
@@ -212,6 +213,46 @@ def test_a_malformed_group_norm_is_named(opset, shape, groups, scale, complaint)
         graphopt.optimize(parse(text, opset, s=scale), check=False)
 
 
+BY_GROUP = """(float[N, 3, 2, 6] x) => (y) <int64[5] cut = {0, 3, 2, 2, 3}, int64[4] whole = {0, 3, 2, 6}, int64[3] axes = {1, 2, 4}, float eps = {0.001}>
+    { g = Reshape(x, cut) m = ReduceMean(g, axes) d = Sub(g, m) q = Mul(d, d) v = ReduceMean(q, axes) e = Add(v, eps) r = Sqrt(e)
+    f = Div(gain, r) n = Mul(d, f) s = Add(n, shift) y = Reshape(s, whole) }"""
+GROUPED = {
+    "weights": {"gain": (1, 1, 1, 2, 3), "shift": (2, 1)},
+    "feeds": [make_feed(parse(BY_GROUP), (n,)) for n in (1, 3)],
+}
+CASES += [
+    fires(
+        "fuse_channels_last_group_norm",
+        BY_GROUP,
+        "Transpose GroupNormalization Transpose",
+        opset=21,
+        **GROUPED,
+    ),
+    fires(
+        "fuse_channels_last_group_norm",
+        BY_GROUP,
+        "Transpose Reshape InstanceNormalization Shape Reshape Mul Add Transpose",
+        **GROUPED,
+    ),
+    declines(
+        "fuse_channels_last_group_norm",
+        BY_GROUP.replace("1, 2, 4", "1, 2, 3"),
+        "each group",
+        **GROUPED,
+    ),
+    declines(
+        "fuse_channels_last_group_norm",
+        BY_GROUP,
+        "by channel",
+        weights={"gain": (2, 1, 1), "shift": (3,)},
+    ),
+]
+
+
 @each(CASES)
 def test_rule(case):
     case.verify()
+
+
+def test_a_group_norm_with_its_channels_last_runs_as_kernels():
+    assert_kernels_agree(parse(BY_GROUP, **GROUPED["weights"]), (2,))

@@ -51,6 +51,34 @@ CASES = [
         "out of the average",
     ),
 ]
+POOL = "MaxPool<kernel_shape = [3], strides = [2]>(t)"
+CASES += [
+    fires("pad_into_max_pool", padded(SPATIAL, POOL, fill="-inf"), "MaxPool"),
+    fires(
+        "pad_into_max_pool",
+        padded(SPATIAL, POOL).replace("t = Pad", "r = Relu(x) t = Pad").replace("(x, p", "(r, p"),
+        "Relu MaxPool",
+    ),
+    fires(
+        "pad_into_max_pool", padded(SPATIAL, POOL, fill=-128).replace("float", "int8"), "MaxPool"
+    ),
+    declines("pad_into_max_pool", padded(SPATIAL, POOL), "this fill"),
+    declines(
+        "pad_into_max_pool",
+        padded(SPATIAL, "MaxPool<kernel_shape = [2]>(t)", fill="-inf"),
+        "wholly",
+    ),
+    declines(
+        "pad_into_max_pool",
+        padded(SPATIAL, POOL.replace("strides", "dilations"), fill="-inf"),
+        "dilated",
+    ),
+    declines(
+        "pad_into_max_pool",
+        padded(SPATIAL, POOL, fill="-inf").replace("y = ", "top, y = "),
+        "indices",
+    ),
+]
 
 
 @each(CASES)

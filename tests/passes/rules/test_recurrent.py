@@ -35,6 +35,16 @@ CASES = [
         weights=WEIGHTS,
     ),
 ]
+STARTED = """(float[3, 2, 1] x, float[1, 2, 2] h) => (y, last) { s = Shape(h) start = ConstantOfShape<value = float[1] {0}>(s)
+    y, last = LSTM<hidden_size = 2>(x, w, r, "", "", start, start) }"""
+CELL = {"w": (1, 8, 1), "r": (1, 8, 2)}
+CASES += [
+    fires("zero_initial_state", STARTED, "LSTM", weights=CELL),
+    fires("zero_initial_state", STARTED.replace("start, start", "h, start"), "LSTM", weights=CELL),
+    misses(
+        "zero_initial_state", STARTED.replace("{0}", "{0.5}"), unless=("0.5", "0"), weights=CELL
+    ),
+]
 
 
 @each(CASES)

@@ -38,6 +38,11 @@ CASES = [
         unless=("<start = 1>", ""),
     ),
 ]
+COUNT = """(float[N, M] x) => (y) <int64 zero = {0}, int64 one = {1}> { s = Shape(x) n = Gather(s, zero) m = Gather(s, one) y = Mul(n, m) }"""
+CASES += [
+    fires("count_elements", COUNT, "Size"),
+    misses("count_elements", COUNT.replace("N, M", "N, M, 2"), unless=("M, 2", "M")),
+]
 
 
 @each(CASES)

@@ -1,3 +1,5 @@
+import numpy as np
+
 from tests.passes.cases import declines, each, fires
 
 QKV = """(float[N, 2, 4] x) => (q, k, v) { a = MatMul(x, wq) q = Add(bq, a) k = MatMul(x, wk) c = MatMul(x, wv) v = Add(c, bv) }"""
@@ -35,6 +37,38 @@ CASES = [
         "merge_projections", PAIR, "one kernel computes both", weights=WEIGHTS, target="triton"
     ),
     declines("merge_projections", PAIR, "as many nodes", weights=WEIGHTS),
+]
+INTEGER = "(uint8[N, 4] x) => (a, b, c) { a = MatMulInteger(x, w0) b = MatMulInteger(x, w1) c = MatMulInteger(x, w2) }"
+LAYER = "s# = Mul(step, k#) p# = MatMulInteger(q, w#, zero, z#) f# = Cast<to = 1>(p#) m# = Mul(f#, s#) y# = Add(c#, m#)"
+QUANTIZED = f"(float[N, 4] x) => (y0, y1, y2) {{ q, step, zero = DynamicQuantizeLinear(x) {' '.join(LAYER.replace('#', n) for n in '012')} }}"
+CODES = {
+    f"{name}{n}": value
+    for n in range(3)
+    for name, value in {
+        "w": np.arange(-5, 3 + 4 * n, dtype=np.int8).reshape(4, -1),
+        "z": np.int8(n),
+        "k": (2 + n,),
+        "c": (2 + n,),
+    }.items()
+}
+PIECES = "(float[2, 5] x) => (p, q) <int64[2] sizes = {2, 3}> { a, b = Split<axis = -1>(x, sizes) p = Mul(j, a) q = Mul(b, k) }"
+CASES += [
+    fires(
+        "merge_integer_projections",
+        QUANTIZED,
+        "DynamicQuantizeLinear MatMulInteger Cast Mul Mul Add Split",
+        weights=CODES,
+        also=("arithmetic_before_split",),
+    ),
+    fires("merge_integer_projections", INTEGER, "MatMulInteger Split", weights=CODES),
+    declines(
+        "merge_integer_projections",
+        INTEGER.replace("MatMulInteger(x, w2)", "Identity(x)"),
+        "as much",
+        weights=CODES,
+    ),
+    fires("arithmetic_before_split", PIECES, "Mul Split", weights={"j": (2,), "k": (1,)}),
+    declines("arithmetic_before_split", PIECES, "by column", weights={"j": (2,), "k": (2, 1)}),
 ]
 
 

@@ -120,6 +120,20 @@ def test_floats_keep_their_nan_and_signed_zero_without_fast_math():
     assert_equivalent(before, after, exact=True)
 
 
+CASES += [
+    fires(
+        "function_of_filled",
+        "(float[N, 3] x) => (y) { s = Shape(x) z = ConstantOfShape(s) n = Neg(z) y = Exp(n) }",
+        "Shape Expand",
+    ),
+    declines(
+        "function_of_filled",
+        "(float[N] x) => (y) <float[2, 1] k = {3, 3}> { s = Shape(x) z = Expand(k, s) y = Exp(z) }",
+        "adds to the shape",
+    ),
+]
+
+
 @each(CASES)
 def test_rule(case):
     case.verify()
