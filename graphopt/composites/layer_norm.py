@@ -44,19 +44,22 @@ def _written_out(b: NodeFactory, call: Call, *, centers: bool) -> list[ir.Value]
     """Writes the form that runtimes fuse again."""
     x, scale, bias = call.operand(0), call.operand(1), call.optional(2)
     stash, axis = BY_NUMBER.get(call.attr("stash_type", 1)), call.attr("axis", -1)
-    if call.outputs > 1:
-        raise Refusal("its statistics are outputs")
     if stash is None or stash not in FLOATS:
         raise Refusal("its stash_type is no float type")
-    rank, dtype = known(b.rank(x), "the rank"), known(b.dtype(x if centers else scale), "the type")
-    axes = range(axis % rank - rank, 0) if b.opset >= 11 else range(axis % rank, rank)
-    x = x if b.dtype(x) == stash else b.Cast(x, to=stash.value)
-    if centers:
-        x = b.Sub(x, spelling.with_axes(b, "ReduceMean", x, axes))
+    dtype = known(b.dtype(scale) or b.dtype(x), "the type")
+    if axis < 0 and b.opset >= 11:
+        axes = range(axis, 0)
+    else:
+        rank = known(b.rank(x), "the rank")
+        axes = range(axis % rank - rank, 0) if b.opset >= 11 else range(axis % rank, rank)
+    x = spelling.cast(b, x, stash)
+    means = [spelling.with_axes(b, "ReduceMean", x, axes)] if centers else []
+    x = b.Sub(x, *means) if centers else x
     variance = spelling.with_axes(b, "ReduceMean", b.Pow(x, b.constant(2, stash)), axes)
-    normal = b.Div(x, b.Sqrt(b.Add(variance, b.constant(call.attr("epsilon", 1e-5), stash))))
-    scaled = b.Mul(normal if dtype == stash else b.Cast(normal, to=dtype.value), scale)
-    return [scaled if bias is None else b.Add(scaled, bias)]
+    deviation = b.Sqrt(b.Add(variance, b.constant(call.attr("epsilon", 1e-5), stash)))
+    inverses = [b.Reciprocal(deviation)] if call.outputs > 1 + centers else []
+    scaled = b.Mul(spelling.cast(b, b.Div(x, deviation), dtype), scale)
+    return [scaled if bias is None else b.Add(scaled, bias), *means, *inverses][: call.outputs]
 
 
 def _infer_skip(facts: Facts, node: ir.Node) -> list[Result]:
@@ -68,7 +71,7 @@ def _infer_skip(facts: Facts, node: ir.Node) -> list[Result]:
 def _read_simplified(b: NodeFactory, node: ir.Node) -> Sequence[ir.Value]:
     require_only(node, ["axis", "epsilon", "stash_type"], range(2))
     if Call.of(node).outputs > 1:
-        raise Refusal("its statistics are outputs")
+        return _written_out(b, Call.of(node), centers=False)
     return RMS_NORM.make(b, Call.of(node), COMPOSITE_DOMAIN)
 
 

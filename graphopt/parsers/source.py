@@ -17,6 +17,7 @@ from graphopt.files import PathLike, is_same_file
 from graphopt.ir.io.extras import copy_model, extras_of
 from graphopt.ir.order import sort_model
 from graphopt.ir.validation import validate
+from graphopt.parsers.legacy import upgraded
 from graphopt.parsers.marks import without_private_marks
 from graphopt.parsers.onnx import read_file, read_proto
 from graphopt.parsers.onnx.strings import parse_model, with_valid_strings
@@ -75,14 +76,16 @@ class Source:
                 from graphopt.parsers.tensorflow.reader import read_model
 
                 return read_model(*self.tensorflow, self.signature, ends or Ends())
+            return upgraded(without_private_marks(self._read()))
+
+    def _read(self) -> ir.Model:
         if isinstance(self.model, onnx.ModelProto):
-            return without_private_marks(read_proto(with_valid_strings(self.model)))
+            return read_proto(with_valid_strings(self.model))
         if isinstance(self.model, ir.Model):
             sort_model(self.model)  # Copying needs the order; it changes no meaning.
             validate(self.model)
-            return without_private_marks(copy_model(self.model))
-        with about(self.path):
-            return without_private_marks(read_file(self.model))
+            return copy_model(self.model)
+        return read_file(self.model)
 
     @property
     def binary_file(self) -> Path | None:

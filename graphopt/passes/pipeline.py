@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from graphopt.errors import GraphoptError, UnsupportedError, quote, suggestion
 from graphopt.ir.io.extras import extras_of
-from graphopt.ir.nodes import opset_of
-from graphopt.ir.validation import OLDEST_OPSET, require_known_opset
+from graphopt.ir.validation import require_known_opset
 from graphopt.passes.catalog import rule_names
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.passes import Context, Pass
@@ -66,8 +65,6 @@ def optimize_in_place(
 def reason_to_leave_alone(model: ir.Model) -> str | None:
     if extras_of(model).training_info:
         return "its training graphs may read any value and change any weight"
-    if 0 < opset_of(model) < OLDEST_OPSET:
-        return f"operators broadcast differently before opset {OLDEST_OPSET}"
     return None
 
 

@@ -18,7 +18,7 @@ from graphopt.accuracy.inputs.cases import Feed
 from graphopt.compiler import Settings, make_program
 from graphopt.errors import GraphoptError, UnsupportedError, cause, quote, suggestion
 from graphopt.ir.analysis.facts import Facts
-from graphopt.ir.io.extras import copy_model
+from graphopt.ir.io.extras import copy_model, extras_of
 from graphopt.ir.io.saving import write_scratch
 from graphopt.ir.io.serialize import fragment_to_proto, to_proto
 from graphopt.ir.nodes import all_nodes, is_random, op_of, present, schema_of, subgraphs, walk
@@ -101,8 +101,9 @@ class _Session:
     ) -> None:
         runnable = seeded(model)
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+        is_as_stored = runnable is model and not extras_of(model).is_upgraded
         # ONNX Runtime takes only paths that are valid UTF-8.
-        if file is None or runnable is not model or not str(file).isprintable():
+        if file is None or not is_as_stored or not str(file).isprintable():
             file = self._written(runnable)
         self._file, self._load = file, partial(open_session, level=level, provider=provider)
         self._session: Any = None

@@ -40,6 +40,14 @@ def make_names_unique(model: ir.Model, names: Names) -> None:
                 seen.add(value.name)
 
 
+def unlist_legacy_weights(model: ir.Model) -> None:
+    """Before IR version 4, weights had to be listed as inputs, though they were constant."""
+    if model.ir_version < 4:
+        for graph in all_graphs(model.graph):
+            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        model.ir_version = 4
+
+
 def small_tensor_key(tensor: Tensor) -> Hashable | None:
     """Returns a key that tensors with the same bits share.
 

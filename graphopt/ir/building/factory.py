@@ -140,6 +140,8 @@ class NodeFactory:
             if after is not None:  # Else nothing reads that output.
                 self.facts.table[after] = self.facts[before]
                 take_over(before, after, name=True)
-        self.new_nodes[-1].name, self.new_nodes = node.name, []
+        for last in self.new_nodes[-1:]:
+            last.name = node.name
+        self.new_nodes = []
         graph.remove(node)
         detach(node)

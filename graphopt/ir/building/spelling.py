@@ -99,3 +99,21 @@ def _added_unit_axes(short: Shape, long: Shape) -> list[int] | None:
 def size_along(b: NodeFactory, x: ir.Value, axis: int) -> ir.Value:
     """Returns one size of `x`, as a vector of one."""
     return b.Gather(b.Shape(x), b.constant([axis]))
+
+
+def cast(b: NodeFactory, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return x if b.dtype(x) == dtype else b.Cast(x, to=dtype.value)
+
+
+def unsqueeze(b: NodeFactory, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    return with_axes(b, "Unsqueeze", x, axes) if axes else x
+
+
+def count_along(b: NodeFactory, x: ir.Value, axis: int) -> ir.Value:
+    """Returns one size of `x`, as a scalar."""
+    return b.Gather(b.Shape(x), b.constant(axis))
+
+
+def count_up(b: NodeFactory, count: ir.Value) -> ir.Value:
+    """Returns 0, 1, 2 and so on, up to the scalar `count`."""
+    return b.Range(b.constant(0), count, b.constant(1))

@@ -33,6 +33,8 @@ class Extras:
     training_info: list[onnx.TrainingInfoProto] = field(default_factory=list)
     from_tensorflow: bool = False
     """Only then did graphopt itself put its private marks on the graph."""
+    is_upgraded: bool = False
+    """The file has an opset so old that no runtime can take it in the model's place."""
     left_out: LeftOut = field(default_factory=LeftOut)
 
 

@@ -69,15 +69,17 @@ def test_conversion_keeps_the_results(node, opset, targets):
 @pytest.mark.parametrize(
     ("node", "opset", "target", "complaint"),
     [
-        ("y = Trilu(x)", 14, 13, "does not exist there"),
+        ("y = BitCast<to = 6>(x)", 26, 13, "does not exist there"),
         (
-            "y = MaxPool<kernel_shape = [2, 2], ceil_mode = 1>(x)",
+            "y = MaxPool<kernel_shape = [2, 2], dilations = [2, 2]>(x)",
             10,
             9,
-            "'ceil_mode' does not exist",
+            "'dilations' does not",
         ),
-        ("y = Slice(x, which, two, two, two)", 10, 9, "no steps"),
-        ("i = Cast<to = 3>(x) y = Add(i, i)", 14, 13, "does not take INT8"),
+        ("y = Slice(x, which, two, which, two)", 10, 9, "an axis with steps"),
+        ("y = Cast<to = 17>(x)", 19, 13, "does not take FLOAT8E4M3FN"),
+        ('y = Resize<mode = "linear", antialias = 1>(x, "", down)', 18, 17, "no antialiasing"),
+        ('y = Resize<mode = "linear">(x, "", up)', 13, 10, "no such coordinates"),
         ("y = Max(x, low)", 13, 7, "does not broadcast there"),
         ("y = RMSNormalization<stash_type = 0>(x, w)", 23, 18, "no float type"),
         ("y = Abs(x)", 14, 99, "must be from 7"),
@@ -105,8 +107,8 @@ def test_a_hamming_window_keeps_its_coefficients():
     feed = {"n": np.array(7)}
     assert_same(run(newer, feed, reference=True), run(older, feed))
     assert_same(run(graphopt.optimize(newer, opset=17, check=False), feed), run(older, feed))
-    with pytest.raises(graphopt.UnsupportedError, match="other coefficients"):
-        graphopt.optimize(parse(text, 29), opset=17, check=False)
+    written = graphopt.optimize(newest := parse(text, 29), opset=17, check=False)
+    assert_same(run(written, feed), run(newest, feed, reference=True))
 
 
 @pytest.mark.parametrize(("reduction", "since"), [("add", 16), ("max", 18), ("mean", 29)])

@@ -1,34 +1,55 @@
-"""Converts a model to another opset. What cannot be spelled there is refused by name."""
+"""Converts a model to another opset. What cannot be spelled there is refused by name.
+
+A node stays if the new opset has it, in the same form or an adapted one. Otherwise it is expanded
+into simpler nodes of the opset that it came from, and those are converted in their turn.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from graphopt.composites import composite_of
+from graphopt.composites.common.composite import same_call
+from graphopt.composites.common.targets import Target
 from graphopt.errors import GraphoptError, UnsupportedError, listing, quote
-from graphopt.inference import new_analysis
-from graphopt.ir.analysis.facts import Facts
-from graphopt.ir.building.factory import NodeFactory, Refusal, known
+from graphopt.inference import analyze, new_analysis
+from graphopt.ir.analysis.facts import Facts, declared_shape
+from graphopt.ir.building.definitions import definition_of
+from graphopt.ir.building.editing import remove_dead
+from graphopt.ir.building.factory import NodeFactory, Refusal
+from graphopt.ir.building.splicing import inline_call
+from graphopt.ir.folding.evaluate import evaluate
 from graphopt.ir.nodes import (
     COMPOSITE_DOMAIN,
-    attr,
     describe,
+    is_random,
     opset_of,
-    schema_of,
+    present,
     subgraphs,
+    use_count,
+    walk,
 )
+from graphopt.ir.op_families import QUANTIZERS
+from graphopt.ir.symbolic.dims import ShapeConflict
 from graphopt.ir.validation import OLDEST_OPSET
 from graphopt.passes.engine.options import Options
 from graphopt.passes.engine.passes import Context, model_pass
 from graphopt.passes.transforms.cleanup import remove_unused_functions
 from graphopt.passes.transforms.opsets.adapters import ADAPTERS
+from graphopt.passes.transforms.opsets.element_types import declare_implied_types, in_wider_types
+from graphopt.passes.transforms.opsets.expansions import EXPANSIONS
+from graphopt.passes.transforms.opsets.retired import RETIRED
+from graphopt.passes.transforms.opsets.schemas import fit_schema
 
-# Changes of meaning that have no adapter.
-_BARRIERS = {"OneHot": 11, "Scan": 9}
+Results = ir.Value | Sequence[ir.Value | None]
+_DEEPEST_EXPANSION = 12
+_NEVER_FOLDED = QUANTIZERS | {"DequantizePacked", "Identity"}
+"""Quantized weights would grow, and an Identity is what a folded node becomes."""
 
 
 def changes_opset(model: ir.Model, options: Options) -> bool:
@@ -37,33 +58,29 @@ def changes_opset(model: ir.Model, options: Options) -> bool:
 
 @model_pass(changes_opset)
 def convert_opset(model: ir.Model, context: Context) -> None:
-    """A composite whose spelling ends on the way becomes canonical, for `legalize` to spell."""
-    assert context.options.opset is not None
+    """A composite that the target has an operator for becomes canonical, for `legalize`."""
+    opset, old = context.options.opset, context.builder
+    assert opset is not None
     remove_unused_functions(model)
-    old, refusals = context.builder.facts, []
-    model.opset_imports[""] = context.options.opset
-    b = NodeFactory(model, new_analysis(model), context.builder.names)
+    if declare_implied_types(model, old.facts):
+        context.forget_facts()
+        (old := context.builder).facts.infer_graph(model.graph)
     context.forget_facts()
-    for function in model.functions.values():
-        if function.opset_imports.get("", b.opset) != b.opset:
-            refusals.append(f"function {quote(function.name)} (it could not be inlined)")
-
-    def convert(graph: ir.Graph) -> None:
-        for node in list(graph):
-            for body in subgraphs(node):
-                convert(body)
-            if not node.domain and node.op_identifier() not in model.functions:
-                try:
-                    _convert_node(old, b, node)
-                except Refusal as refusal:
-                    refusals.append(f"{describe(node)} ({refusal})")
-
-    b.facts.table.update(old.table)
-    convert(model.graph)
+    model.opset_imports[""] = opset
+    converter = _Converter(old, NodeFactory(model, new_analysis(model), old.names), context.target)
+    converter.convert_graph(model.graph, None, 0)
+    remove_dead(list(walk(model.graph)), old.facts)
+    refusals = [
+        f"function {quote(function.name)} (it could not be inlined)"
+        for function in model.functions.values()
+        if function.opset_imports.get("", opset) != opset
+    ]
+    refusals += {text: None for node, text in converter.refusals if node.graph is not None}
     if refusals:
-        raise UnsupportedError(f"cannot convert to opset {b.opset}: {listing(refusals, most=5)}")
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", b.opset)])
-    model.ir_version = max(model.ir_version, needed) if b.opset > old.opset else max(needed, 4)
+        raise UnsupportedError(f"cannot convert to opset {opset}: {listing(refusals, most=5)}")
+    _drop_stale_shapes(model)
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = max(model.ir_version, needed) if opset > old.opset else max(needed, 4)
 
 
 def require_convertible(opset: int) -> None:
@@ -72,82 +89,138 @@ def require_convertible(opset: int) -> None:
         raise GraphoptError(f"the opset must be from {OLDEST_OPSET} to {newest}, not {opset}")
 
 
-def _convert_node(old: Facts, b: NodeFactory, node: ir.Node) -> None:
-    def crosses(*versions: int) -> bool:
-        return any((old.opset < version) != (b.opset < version) for version in versions)
+class _Converter:
+    def __init__(self, old: NodeFactory, new: NodeFactory, target: Target) -> None:
+        """The two factories write in the opset that the model has, and in the one that it gets."""
+        self._old, self._new, self._target = old, new, target
+        new.facts.table = old.facts.table
+        self.refusals: list[tuple[ir.Node, str]] = []
+        """A refused node may yet lose its readers, when they take its value as an attribute."""
 
-    if crosses(_BARRIERS.get(node.op_type, 0)) and not _is_plain_one_hot(node):
-        raise Refusal(f"its meaning changed in opset {_BARRIERS[node.op_type]}")
-    b.node, b.new_nodes = node, []
+    def convert_graph(self, nodes: Sequence[ir.Node], origin: str | None, depth: int) -> None:
+        """`origin` describes the model's own node, if these nodes are its expansion."""
+        for node in list(nodes):
+            if not node.domain and node.op_identifier() not in self._old.model.functions:
+                self._convert(node, origin, depth)
+                continue
+            for body in subgraphs(node):
+                self.convert_graph(body, origin, depth)
+
+    def _convert(self, node: ir.Node, origin: str | None, depth: int) -> None:
+        old, new, name = self._old, self._new, origin or describe(node)
+        old.node = new.node = node
+        bodies = subgraphs(node)
+        try:
+            self._adapt(node)
+        except (Refusal, ShapeConflict) as refusal:
+            new.discard()
+            reason = str(refusal)
+        else:
+            for body in bodies:
+                self.convert_graph(body, origin, depth)
+            return
+        widened = partial(in_wider_types, target=new.opset)
+        for expand in (_folded, widened, _expanded, _defined) if depth < _DEEPEST_EXPANSION else ():
+            try:
+                results = expand(old, node)
+            except (Refusal, ShapeConflict) as refusal:
+                old.discard()
+                reason = str(refusal)
+                continue
+            if results is not None:
+                self.convert_graph(_replace(old, results), name, depth + 1)
+                return
+        reason = f"its expansion needs {node.op_type}, but {reason}" if origin else reason
+        self.refusals.append((node, f"{name} ({reason})"))
+
+    def _adapt(self, node: ir.Node) -> None:
+        """Fits the node to the new opset, or replaces it with that opset's own form."""
+        old, b = self._old.facts, self._new
+        results = self._made_canonical(node) or _adapted(old, b, node)
+        if results is None:
+            if onnx.defs.has(node.op_type):  # No opset has a say in a runtime's plugin.
+                fit_schema(old, node, old.opset, b.opset)
+            return
+        for made in (made for made in b.new_nodes if not made.domain):
+            fit_schema(b.facts, made, b.opset, b.opset)
+        _replace(b, results)
+
+    def _made_canonical(self, node: ir.Node) -> Results | None:
+        """Returns the canonical node's results, unless the node can stay or is no composite."""
+        if (composite := composite_of(node)) is None or composite.expand is None:
+            return None
+        b = self._new
+        before, after = (composite.standard_spelling(x.opset) for x in (self._old, b))
+        # ONNX Runtime had some of these operators in ONNX's domain before ONNX did.
+        found = before or after
+        if (before is after and after and after.targets) or (found and found.read is None):
+            return None
+        if found is None or composite.spelling_for(self._target, b.opset) is None:
+            raise Refusal("the operator does not exist there")
+        assert found.read is not None
+        return composite.make(b, found.read(b, node), COMPOSITE_DOMAIN)
+
+
+def _adapted(old: Facts, b: NodeFactory, node: ir.Node) -> Results | None:
+    since, respell = RETIRED.get(node.op_type, (0, None))
+    if respell is not None and old.opset < since:
+        return respell(old, b, node)
     versions, adapter = ADAPTERS.get(node.op_type, ((), None))
-    results = _made_canonical(old, b, node)
-    if results is None and adapter is not None and crosses(*versions):
-        results = adapter(old, b, node)
-    if results is None:
-        _fit_schema(old, b, node)
-        return
-    for made in (made for made in b.new_nodes if not made.domain):
-        _fit_schema(b.facts, b, made)
-    results = [results] if isinstance(results, ir.Value) else results
-    old.table |= {after: old[before] for before, after in zip(node.outputs, results)}
-    b.replace_node(results)
+    crosses = any((old.opset < version) != (b.opset < version) for version in versions)
+    return adapter(old, b, node) if adapter is not None and crosses else None
 
 
-def _made_canonical(
-    old: Facts, b: NodeFactory, node: ir.Node
-) -> ir.Value | Sequence[ir.Value] | None:
-    """Returns the canonical node's results, unless the node can stay or cannot be expanded."""
+def _folded(b: NodeFactory, node: ir.Node) -> Results | None:
+    """A node that reads only constants need not exist in the new opset."""
+    ints, shape = b.facts.ints(node.outputs[0]), b.facts.static_shape(node.outputs[0])
+    if len(node.outputs) == 1 and ints is not None and shape is not None:
+        return b.constant(np.array(ints, np.int64).reshape(shape), b.dtype(b.output))
+    is_constant = all(b.facts.tensor(value) is not None for value in present(node))
+    if not is_constant or is_random(node) or subgraphs(node) or node.op_type in _NEVER_FOLDED:
+        return None
+    tensors = evaluate(b.facts, node)
+    return None if tensors is None else [None if x is None else b.weight(x) for x in tensors]
+
+
+def _expanded(b: NodeFactory, node: ir.Node) -> Results | None:
+    if expand := EXPANSIONS.get(node.op_type):
+        return expand(b, node)
     if (composite := composite_of(node)) is None or composite.expand is None:
         return None
-    before, after = (composite.standard_spelling(opset) for opset in (old.opset, b.opset))
-    if before is after and after is not None and after.targets:
-        return None
-    # ONNX Runtime had some of these operators in ONNX's domain before ONNX did.
-    found = before or after
-    if found is None or found.read is None:
-        return None
-    return composite.make(b, found.read(b, node), COMPOSITE_DOMAIN)
+    found = composite.standard_spelling(b.opset)
+    return composite.expand(b, (found.read if found and found.read else same_call)(b, node))
 
 
-def _is_plain_one_hot(node: ir.Node) -> bool:
-    """Only negative indices changed their meaning, and an ArgMax gives none."""
-    source = node.inputs[0].producer() if node.op_type == "OneHot" and node.inputs[0] else None
-    return source is not None and source.op_type in ("ArgMax", "ArgMin")
+def _defined(b: NodeFactory, node: ir.Node) -> Results | None:
+    function = definition_of(b.facts, node)
+    return None if function is None else inline_call(b, function, node)
 
 
-def _fit_schema(old: Facts, b: NodeFactory, node: ir.Node) -> None:
-    """Drops the attributes that the new schema lacks, if they were at their defaults."""
-    before: Any = schema_of(node.op_type, old.opset)
-    after: Any = schema_of(node.op_type, b.opset)
-    if before is None or after is None or after.deprecated:
-        raise Refusal("the operator does not exist there")
-    for name in sorted(set(node.attributes) - set(after.attributes)):
-        default = before.attributes[name].default_value if name in before.attributes else None
-        expected = onnx.helper.get_attribute_value(default) if default and default.type else None
-        found = attr(node, name)
-        neutral = name == "dilations" and set(found) == {1}
-        if not neutral and found != (
-            expected.decode() if isinstance(expected, bytes) else expected
-        ):
-            raise Refusal(f"attribute {quote(name)} does not exist there")
-        del node.attributes[name]
-    while node.inputs and node.inputs[-1] is None:
-        node.resize_inputs(len(node.inputs) - 1)
-    if (
-        not after.min_input <= len(node.inputs) <= after.max_input
-        or len(node.outputs) > after.max_output
+def _replace(b: NodeFactory, results: Results) -> list[ir.Node]:
+    """Puts the new nodes in the graph, and returns them. Each result gets a node of its own."""
+    fresh = {value for node in b.new_nodes for value in node.outputs}
+    own: list[ir.Value | None] = []
+    for output, result in zip(
+        b.node.outputs, [results] if isinstance(results, ir.Value) else results
     ):
-        raise Refusal("it has other inputs or outputs there")
-    allowed = {c.type_param_str: c.allowed_type_strs for c in after.type_constraints}
-    for values, formals in ((node.inputs, after.inputs), (node.outputs, after.outputs)):
-        for value, formal in zip(values, formals):
-            dtype = old.dtype(value)
-            if dtype and f"tensor({dtype.name.lower()})" not in allowed.get(
-                formal.type_str, [formal.type_str]
-            ):
-                raise Refusal(f"it does not take {dtype.name} there")
-    if b.opset < 11 <= old.opset and attr(node, "axis", 0) < 0 and node.op_type != "OneHot":
-        rank = known(old.rank(node.inputs[0]), "the rank")
-        node.attributes.add(ir.AttrInt64("axis", attr(node, "axis") + rank))
-    if b.opset < 29 <= old.opset and node.op_type == "Gemm" and old.rank(node.inputs[0]) != 2:
-        raise Refusal("it takes only matrices there")
+        if result is None or not use_count(output):
+            own.append(None)
+        else:
+            own.append(result if result in fresh and result not in own else b.Identity(result))
+    made = list(b.new_nodes)
+    b.replace_node(own)
+    return made
+
+
+def _drop_stale_shapes(model: ir.Model) -> None:
+    """Opsets count a pooling's windows differently, and a model declares what its own opset did."""
+    if not any(node.op_type.endswith("Pool") for node in walk(model.graph)):
+        return
+    facts = analyze(model)
+    for value in (value for node in walk(model.graph) for value in node.outputs):
+        declared, found = declared_shape(value), facts.shape(value)
+        if value.shape and declared and found and len(declared) == len(found):
+            value.shape = ir.Shape(
+                size if isinstance(said, int) and isinstance(size, int) else kept
+                for kept, said, size in zip(value.shape, declared, found)
+            )
