@@ -44,6 +44,9 @@ def output_path(path: PathLike) -> Path:
     target = Path(os.path.realpath(path) if os.path.islink(path) else path)
     if os.path.islink(target):
         raise GraphoptError(f"cannot write {printable(os.fspath(path))}: the links form a loop")
+    if "blobs" in target.parts[-3:-1] and "snapshots" in Path(path).absolute().parts:
+        reason = "it links into a download cache, where files are named by their content"
+        raise GraphoptError(f"cannot write {printable(os.fspath(path))}: {reason}")
     return target
 
 

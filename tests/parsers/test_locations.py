@@ -155,3 +155,9 @@ def test_links_that_form_a_loop_are_refused(hub):
     link(hub.blobs / "x", link(hub.snapshot / "m.data", hub.blobs / "x"))
     with pytest.raises(GraphoptError, match=r"m\.data"):
         graphopt.load(hub.add("m.onnx", naming("m.data")))
+
+
+def test_a_cached_file_is_never_written_over(hub):
+    path = hub.add("m.onnx", MODEL.SerializeToString())
+    with pytest.raises(graphopt.GraphoptError, match="links into a download cache"):
+        graphopt.save(MODEL, path)

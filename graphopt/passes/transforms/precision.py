@@ -32,6 +32,7 @@ from graphopt.passes.rules import RULES
 _ALWAYS_FULL = {
     *("Cast", "Constant", "ConstantOfShape", "DynamicQuantizeLinear", "EyeLike", "Log", "Mod"),
     *("NonMaxSuppression", "OneHot", "QuantizeLinear", "ScatterElements", "ScatterND"),
+    *("ai.onnx.ml.TreeEnsemble", "com.microsoft.UnfoldTensor"),
 }
 _CLEAN_UPS = ("cast_chain", "same_type", "common_subexpression", "fold_constants")
 
