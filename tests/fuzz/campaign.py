@@ -36,6 +36,7 @@ REFUSING_EMPTY_TENSORS = (
     "fuse_attention",
     "fuse_causal_conv",
     "fuse_causal_conv_state",
+    "fuse_channels_last_group_norm",
     "fuse_group_norm",
 )
 

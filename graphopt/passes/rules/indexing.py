@@ -11,8 +11,8 @@ from graphopt.ir.analysis.facts import RESHAPES, all_ints
 from graphopt.ir.building import spelling
 from graphopt.ir.dtypes import BOOL, FLOAT, INT32, INT64
 from graphopt.ir.nodes import attr, made_by, operand
-from graphopt.ir.symbolic.dims import Shape
-from graphopt.ir.symbolic.polynomial import product
+from graphopt.ir.symbolic.dims import Shape, at_most
+from graphopt.ir.symbolic.polynomial import Dim, product
 from graphopt.passes.engine.builder import Builder, is_for_runtime
 from graphopt.passes.engine.rule import Decline, Outcome, Phase, rule
 from graphopt.passes.patterns.axes import inverse
@@ -29,7 +29,8 @@ _NO_RESHAPE = Decline("no one reshape gives the shape")
 
 @rule("GatherND")
 def gather_by_grid(b: Builder, x: ir.Value, indices: ir.Value) -> Outcome:
-    """A GatherND whose coordinates each count along an axis of their own is a Gather for each.
+    """A GatherND whose coordinates each count along an axis of their own is a Gather or a
+    Slice for each.
 
     That is how PyTorch exports `mask[batch_index, key_index]`.
     """
@@ -43,12 +44,44 @@ def gather_by_grid(b: Builder, x: ir.Value, indices: ir.Value) -> Outcome:
     coordinates = grid_coordinates(b.facts, indices)
     if coordinates is None:
         return _NO_GRID
+    lengths = [_length(b, coordinate) for coordinate in coordinates]
+    for axis, (length, size) in enumerate(zip(lengths, shape)):
+        others = lengths[:axis] + lengths[axis + 1 :]
+        stays_inside = not isinstance(coordinates[axis], int) and at_most(length, size)
+        if not stays_inside and not all(at_most(1, other) for other in others):
+            return _corner(b, x, coordinates, result_shape)
     for axis, coordinate in enumerate(coordinates):
         picks = b.constant([coordinate]) if isinstance(coordinate, int) else coordinate
         x = b.Gather(
             x, picks if b.rank(picks) == 1 else b.Reshape(picks, b.constant([-1])), axis=axis
         )
     return spelling.reshape_to(b, x, result_shape) or _NO_RESHAPE
+
+
+def _corner(
+    b: Builder, x: ir.Value, coordinates: list[ir.Value | int], shape: Shape
+) -> ir.Value | Decline:
+    """Returns the front of each axis of `x`, by a Slice. Unlike a Gather, that checks no index, so
+    it does not fail on an empty grid. The Reshape fails where GatherND would.
+    """
+    counters = [coordinate for coordinate in coordinates if not isinstance(coordinate, int)]
+    sizes = {_length(b, counter): counter for counter in counters}
+    is_known = all(isinstance(size, int) or size in sizes for size in shape)
+    if len(counters) < len(coordinates) or not is_known or b.opset < 15 or not is_for_runtime(b):
+        return Decline("on an empty grid, a Gather would check indices that are never used")
+
+    def vector(size: Dim) -> ir.Value:
+        if isinstance(size, int):
+            return b.constant([size])
+        return b.earlier.holding(INT64, (1,), (size,)) or b.Shape(sizes[size])
+
+    for axis, counter in enumerate(counters):
+        x = b.Slice(x, b.constant([0]), vector(_length(b, counter)), b.constant([axis]))
+    return b.Reshape(x, b.Concat(*map(vector, shape), axis=0), allowzero=1)
+
+
+def _length(b: Builder, coordinate: ir.Value | int) -> Dim:
+    return 1 if isinstance(coordinate, int) else product(b.shape(coordinate) or ())
 
 
 def _lists_all(b: Builder, indices: ir.Value, shape: Shape) -> bool:
@@ -80,7 +113,7 @@ def scatter_by_grid(b: Builder, x: ir.Value, indices: ir.Value, updates: ir.Valu
     partial = [
         (axis, coordinate)
         for axis, (coordinate, size) in enumerate(zip(coordinates, shape))
-        if size != (1 if isinstance(coordinate, int) else product(b.shape(coordinate) or ()))
+        if size != _length(b, coordinate)
     ]
     if len(partial) != 1 or not isinstance(place := partial[0][1], int):
         return Decline("it does not write all places with one index along an axis")

@@ -191,8 +191,19 @@ def fuse_channels_last_group_norm(b: Builder, result: ir.Value, _: ir.Value) -> 
     gain = np.prod([np.full(bias.shape, found.rest.coefficient), *gains], axis=0)
     perm = (0, rank - 1, *range(1, rank - 1))
     scale, offset = (b.constant(vector, b.dtype(x)) for vector in (gain, bias))
-    normal = _group_norm(b, b.Transpose(x, perm=perm), scale, offset, sizes[0], found.epsilon)
-    return b.Transpose(normal, perm=inverse(perm))
+    planes, groups = b.Transpose(x, perm=perm), sizes[0]
+    if b.can_fuse(GROUP_NORM):
+        normal = _group_norm(b, planes, scale, offset, groups, found.epsilon)
+        return b.Transpose(normal, perm=inverse(perm))
+    # The composite's own expansion has a Reshape with -1, which fails on an empty batch.
+    sample = all_ints((b.shape(planes) or ())[1:])
+    if not sample or not all(sample):
+        return Decline("before opset 21, the sizes of a sample must be static")
+    rows = b.Reshape(planes, b.constant([0, groups, math.prod(sample) // groups]))
+    plain = (b.constant([n] * groups, b.dtype(x)) for n in (1, 0))
+    normal = b.InstanceNormalization(rows, *plain, epsilon=float(found.epsilon))
+    normal = b.Transpose(b.Reshape(normal, b.constant([0, *sample])), perm=inverse(perm))
+    return b.Add(b.Mul(normal, scale), offset)
 
 
 def _by_channel(b: Builder, constant: ir.Value, sizes: tuple[int, ...]) -> Array | None:

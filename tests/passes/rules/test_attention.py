@@ -196,7 +196,8 @@ WINDOWS = """(float[B, 2, 2, 3, 4] x, float[2, 1, 3, 3] mask) => (y) <int64[4] a
 
 
 def einsums(first, operands, second):
-    return f"""(float[B, S, 2, 4] q, float[B, T, 2, 4] k, float[B, T, 2, 4] v) => (y) <float root = {{2}}>
+    """The sizes are static, since an empty Einsum crashes ONNX Runtime, and the fuzzer with it."""
+    return f"""(float[2, 3, 2, 4] q, float[2, 5, 2, 4] k, float[2, 5, 2, 4] v) => (y) <float root = {{2}}>
         {{ m = Einsum<equation = "{first}">({operands}) s = Div(m, root) p = Softmax(s) y = Einsum<equation = "{second}">(p, v) }}"""
 
 

@@ -12,6 +12,7 @@ GRID = """int64 zero = {0}, int64 one = {1}, int64[1] last = {-1}, int64[2] inne
     r = Expand(rows, grid) c = Expand(columns, grid) p = Unsqueeze(r, last) q = Unsqueeze(c, last)"""
 MASK = f"(bool[N, M] x, float[N, M] v) => (y) <{GRID} at = Concat<axis = -1>(p, q) y = GatherND(x, at) }}"
 CORNER = MASK.replace("bool[N, M]", "bool[5, 5]")
+ROWS = MASK.replace("bool[N, M]", "bool[K, 2]").replace("[N, M]", "[N, 2]")
 LISTED = "(float[2, 3, N] x) => (y) { y = GatherND(x, at) }"
 PLACES = np.indices((2, 3)).transpose(1, 2, 0)[:, None]
 COLUMN = f"""(float[N, M, 3] v, float[N, 1, M] new) => (y) <int64 place = {{-1}}, {GRID}
@@ -30,7 +31,13 @@ ROLL = f"""(float[N, 5, 16] x) => (y) <int64[1] zero = {{0}}, int64[1] one = {{1
     {{ back = Slice(x, two, end, one) front = Slice(x, zero, two, one) y = Concat<axis = 1>(back, front) }}"""
 CASES = [
     fires("gather_by_grid", MASK, "Unsqueeze", also=TIDY),
-    fires("gather_by_grid", CORNER, "Shape Gather Gather Range Range Gather Gather Unsqueeze"),
+    fires("gather_by_grid", ROWS, "Shape Gather Range Gather Unsqueeze", also=TIDY),
+    fires(
+        "gather_by_grid",
+        CORNER,
+        "Shape Gather Gather Range Range Shape Slice Shape Slice Shape Shape Concat Reshape",
+    ),
+    declines("gather_by_grid", CORNER, "empty grid", opset=13),
     declines("gather_by_grid", CORNER.replace("(p, q)", "(q, p)"), "in order"),
     declines("gather_by_grid", CORNER.replace("(p, q)", "(p, p)"), "separate axes"),
     declines("gather_by_grid", CORNER.replace("Range(zero, m", "Range(one, m"), "do not count"),

@@ -231,8 +231,8 @@ CASES += [
     fires(
         "fuse_channels_last_group_norm",
         BY_GROUP,
-        "Transpose Reshape InstanceNormalization Shape Reshape Mul Add Transpose",
-        **GROUPED,
+        "Transpose Reshape InstanceNormalization Reshape Transpose Mul Add",
+        weights=GROUPED["weights"],
     ),
     declines(
         "fuse_channels_last_group_norm",
