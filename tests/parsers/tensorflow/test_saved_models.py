@@ -38,6 +38,11 @@ def test_results_are_tensorflows(name, tmp_path):
     assert_tensorflows(name, graphopt.optimize(extracted(name, tmp_path), check=False))
 
 
+def test_rows_are_padded_in_an_old_opset(tmp_path):
+    model = graphopt.optimize(extracted("ragged", tmp_path), outputs=["y00"], opset=11, check=False)
+    assert_tensorflows("ragged", model)
+
+
 def test_recurrent_layers_saved_with_dropout_are_fused(tmp_path):
     model = to_proto(graphopt.optimize(extracted("dropout", tmp_path), check=False))
     counts = Counter(operators(model).split())

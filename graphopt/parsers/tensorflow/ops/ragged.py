@@ -33,9 +33,14 @@ def _lengths_of(b: GraphBuilder, splits: Value) -> Value:
 def places_of(b: GraphBuilder, splits: Value) -> tuple[Value, Value]:
     """Returns each value's row, and its place in that row."""
     splits = b.vector(splits)
-    total = b.element(splits, -1)
-    starts = b.Slice(_tally(b, splits, b.Add(total, 1)), [0], [-1])
-    rows = b.Sub(b.CumSum(starts, b.constant(0)), 1)
+    # Rows that are not empty start at distinct places, so a scatter of an old opset can mark them.
+    filled = b.Reshape(b.NonZero(_lengths_of(b, splits)), [-1])
+    zeros, ones = (
+        b.filled(0, Type.INT64, b.element(splits, -1)),
+        b.filled(1, Type.INT64, b.Shape(filled)),
+    )
+    starts = b.ScatterElements(zeros, b.Gather(splits, filled), ones)
+    rows = b.Gather(filled, b.Sub(b.CumSum(starts, b.constant(0)), 1))
     return rows, b.Sub(b.count_to(b.Size(rows)), b.Gather(splits, rows))
 
 
