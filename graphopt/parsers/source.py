@@ -103,7 +103,8 @@ class Source:
         parts = [self.path]
         if self.tensorflow:
             file, kind = self.tensorflow
-            parts += [file, *(file.parent.glob("variables/*") if kind == "SavedModel" else ())]
+            folders = ("assets", "variables") if kind == "SavedModel" else ()
+            parts += [file, *(x for folder in folders for x in file.parent.glob(f"{folder}/*"))]
         else:
             with suppress(GraphoptError):  # A bundle has no other file, and reading names a fault.
                 parts += [file.path for file in extras_of(read_file(self.path)).weight_files]

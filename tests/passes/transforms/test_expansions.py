@@ -128,7 +128,8 @@ def test_the_results_stay(inputs, nodes, opset, targets):
 def test_small_and_special_numbers_keep_their_digits(node):
     before = parse(f"(float[N] x, float[N] z) => (y) {{ y = {node} }}", 29)
     x = np.float32([0, -0.0, 1e-8, -1e-8, 1e-4, 0.3, -1, -3, 4, -4, 100, np.inf, -np.inf, np.nan])
-    feed = {"x": x, "z": np.resize(np.float32([2, 2, -np.inf, -2]), len(x))}
+    z = np.float32([2, -2, np.inf, -np.inf, 0])
+    feed = {"x": x.repeat(len(z)), "z": np.tile(z, len(x))}
     with np.errstate(all="ignore"):
         (got,), (want,) = run(converted(before, 13), feed), run(before, feed, reference=True)
     np.testing.assert_allclose(got, want, rtol=1e-6)

@@ -63,7 +63,7 @@ def _floored_remainder(b: NodeFactory, node: ir.Node) -> ir.Value | None:
     if attr(node, "fmod", 0) or not b.facts.is_float(x):
         return None
     rest, zero = b.Mod(x, y, fmod=1), number_like(b, 0, x)
-    strays = b.Xor(b.Less(rest, zero), b.Less(y, zero))
+    strays = b.Less(b.Mul(b.Sign(rest), b.Sign(y)), zero)
     moved = b.Where(strays, b.Add(rest, y), rest)
     return _with_signed_zeros(b, moved, y)
 
