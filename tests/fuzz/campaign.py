@@ -56,7 +56,7 @@ def assert_agrees(model, candidate, counts, reference=False, finite=False):
     fused = any(counts[rule] for rule in REFUSING_EMPTY_TENSORS)
     with not_ours():
         original, feeds = runner(model, reference), valid_feeds(model)
-    for feed in feeds:
+    for feed in (x for x in feeds if is_as_assumed(x, counts)):
         try:
             with not_ours():
                 wanted = original.run(None, feed)
@@ -80,6 +80,14 @@ def assert_agrees(model, candidate, counts, reference=False, finite=False):
             if not is_disputed(model, feed):
                 raise
             counts["inputs on which the runtimes disagree"] += 1
+
+
+def is_as_assumed(feed, counts):
+    """The laws of two rules for ONNX Runtime say what integer inputs may hold."""
+    integers = {n for x in feed.values() if x.dtype.kind in "iu" for n in x.flat}
+    if counts["mask_as_key_padding"] and not integers <= {0, 1}:
+        return False
+    return not counts["fuse_embeddings"] or min(integers, default=0) >= 0
 
 
 @not_ours()

@@ -49,6 +49,7 @@ class Driver:
         self._b, self._options, self._trace = builder, options, trace
         may_round = options.fast_math or builder.policy.target.generates_kernels
         self._keeps_bits = not may_round and builder.quantizes_dynamically
+        self._is_limited = options.fuel is not None or bool(options.skip_sites)
         self._rules: list[Rule] = []
         self._by_op: dict[str, list[Rule]] = {}
 
@@ -107,13 +108,15 @@ class Driver:
             self._by_op[op] = [rule for rule in self._rules if {op, ANY_OP} & set(rule.ops)]
         place = next((value.name for value in node.outputs if value.name), "")
         for rule in self._by_op[op]:
-            site = rule.name, place
-            if not self.may_fire(site):
+            if self._is_limited and not self.may_fire((rule.name, place)):
                 continue
             try:
                 outcome = rule.apply(b, *node.inputs)
             except Refusal as refusal:
                 outcome = Decline(str(refusal))
+            if outcome is None and not b.new_nodes:
+                continue
+            site = rule.name, place
             if outcome is not None and not isinstance(outcome, Decline):
                 outcome = _pairs(node, outcome)
                 outcome = self._unspellable(node) or self._too_rough(rule, outcome) or outcome

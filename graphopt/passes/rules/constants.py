@@ -62,7 +62,7 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
         return Decline("an output is not a tensor of known type")
     used = [value for value in node.outputs if use_count(value)]
     freed, largest = _freed_bytes(b), b.policy.largest_fold
-    room = freed + (FREE_BYTES if _only_broadcasts(b) else max(b.policy.growth.left, FREE_BYTES))
+    room = freed + max(FREE_BYTES, b.policy.growth.left if _is_worth_growth(b) else 0)
     room = room if largest is None else max(min(room, largest), freed)
     if sum(_expected_bytes(b, value) for value in used) > room:
         return Decline("the result is larger than what it replaces")
@@ -78,11 +78,13 @@ def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     return {value: b.weight(tensor, value.name) for value, tensor in kept.items()}
 
 
-def _only_broadcasts(b: Builder) -> bool:
-    """Says whether it spreads a constant for readers that can broadcast the small one."""
-    return op_of(b.node) in ("ConstantOfShape", "Expand") and all(
-        op_of(reader) in BINARY | COMPARISONS | {"Where"} for reader in b.output.consumers()
-    )
+def _is_worth_growth(b: Builder) -> bool:
+    """A second copy of a tied weight is not, nor is a constant that its readers can broadcast."""
+    if op_of(b.node) in ("ConstantOfShape", "Expand"):
+        readers = set(map(op_of, b.output.consumers()))
+        return not readers <= BINARY | COMPARISONS | {"Where"}
+    weights = [x for x in reads(b.node) if b.facts.is_float(x)]
+    return not b.facts.is_float(b.output) or all(map(b.may_alter, weights))
 
 
 def _freed_bytes(b: Builder) -> int:

@@ -26,6 +26,8 @@ _NORMS = ("LayerNormalization", "RMSNormalization")
 _BY_ELEMENT = UNARY | {"Add", "Cast", "Clip", "Div", "Mul", "Pow", "Sub"}
 _BY_ROW = _BY_ELEMENT | {*_NORMS, "MatMul", "ReduceMean"}
 _NODES_FOR_SIZES = 2
+_LEAST_SHARE = 10
+"""A region is left as it is unless one node in this many goes."""
 _NOTE = "rows"
 
 
@@ -70,11 +72,12 @@ def _plan(b: Builder) -> None:
     readers = {x for node in region for x in node.outputs[0].consumers() if x not in region}
     reshapes = {x for x in readers if _splits_rows(b, x, leading)}
     is_static = spelling.constant_target(None, leading) is not None
+    overhead = 0 if is_static else _NODES_FOR_SIZES
     verdict: Shape | Decline = leading
     if not is_static and b.opset < 15:
         verdict = Decline("before opset 15, these sizes are not restored in a few nodes")
-    elif _saving(b, region, reshapes, leading) <= (0 if is_static else _NODES_FOR_SIZES):
-        verdict = Decline("with the Reshapes, it would take as many nodes")
+    elif _saving(b, region, reshapes, leading) <= overhead + len(region) // _LEAST_SHARE:
+        verdict = Decline("with the Reshapes, it would take about as many nodes")
     b.earlier.notes.update({(_NOTE, node): verdict for node in (*region, *reshapes)})
 
 

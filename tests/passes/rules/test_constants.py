@@ -73,9 +73,9 @@ CASES = [
     ),
     declines(
         "fold_constants",
-        "(float[N, 400] x) => (y) { t = Transpose(k) p = MatMul(x, t) y = MatMul(p, k) }",
+        "(float[N, 90] x) => (y) { t = Transpose(k) p = MatMul(x, t) y = MatMul(p, k) }",
         "larger",
-        weights={"k": (350, 400)},
+        weights={"k": (70, 90)},
     ),
     declines(
         "fold_constants",

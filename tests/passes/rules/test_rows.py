@@ -56,7 +56,7 @@ def test_rule(case):
 
 @pytest.mark.parametrize("residual", ["x", "h"])
 def test_a_second_run_leaves_flat_rows_as_they_are(residual):
-    before = parse(blocks(3, residual=residual), **WEIGHTS)
+    before = parse(blocks(3, STATIC, residual=residual), **WEIGHTS)
     once = graphopt.optimize(before, check=False)
     assert "MatMul" not in operators(once)
     assert operators(once).count("Add") == (3 if residual == "x" else 0)
