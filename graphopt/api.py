@@ -179,6 +179,7 @@ def compile(
     check: bool = True,
     device: str | torch.device | None = None,
     threads: int | None = None,
+    process_group: torch.distributed.ProcessGroup | None = None,
 ) -> Program:
     """Optimizes a model, or opens a `.gopt` bundle, and makes it ready to run.
 
@@ -191,15 +192,29 @@ def compile(
     `bounds` says what kernels do about a bad index. `states` gives the present output of each past
     input, where their names do not tell. With `check`, the rewrites are first tried on the CPU, and
     any that change the results are left out. `device` is "cpu", "cuda" or "cuda:N". `threads` is
-    how many ONNX Runtime works with.
+    how many ONNX Runtime works with. With a `process_group`, each of its ranks makes this call, and
+    holds a share of the weights.
     """
-    source = Source(model)
-    folder = ModelFolder(source.path) if source.path and source.path.is_dir() else None
-    with about(source.path):
-        source = Source(file) if folder and (file := folder.model()) else source
     paths = [tables] if isinstance(tables, str | os.PathLike) else tables
-    tuned, place = partial(load_table, source.path, paths), None if device is None else str(device)
-    settings = Settings(backend, fallback, tuned, bounds, states, place, threads)
+    place = None if device is None else str(device)
+
+    def located() -> tuple[Source, Settings, int | None]:
+        """Returns the model, the settings, and the context that its folder states."""
+        source = Source(model)
+        folder = ModelFolder(source.path) if source.path and source.path.is_dir() else None
+        with about(source.path):
+            source = Source(file) if folder and (file := folder.model()) else source
+        tuned = partial(load_table, source.path, paths)
+        settings = Settings(backend, fallback, tuned, bounds, states, place, threads)
+        return source, settings, folder.context() if folder else None
+
+    if process_group is not None:
+        from graphopt.distributed.program import share_program
+        from graphopt.runtime.peers import Peers
+
+        if (peers := Peers(process_group)).count > 1:
+            return share_program(located, peers)
+    source, settings, context = located()
     with about(source.path):
         if source.path is not None and is_bundle(source.path):
             from graphopt.bundle.loading import open_program
@@ -207,7 +222,7 @@ def compile(
             return open_program(Bundle(source.path), settings)
         graph = source.load()
         program = make_program(screened(graph, settings.target) if check else graph, settings)
-    return within_context(program, folder.context()) if folder else program
+    return within_context(program, context)
 
 
 def check(

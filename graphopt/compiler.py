@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from graphopt.lowering.frontend.graph import LoweredGraph
     from graphopt.lowering.schedule.planner import Planner
     from graphopt.plan.steps import Plan
+    from graphopt.runtime.peers import Peers
 
 _DEEPEST_DEFINITION = 4
 _MOST_THREADS = 4096
@@ -125,11 +126,12 @@ def kernel_program(
     plan: Plan,
     launcher: Launcher,
     settings: Settings,
+    peers: Peers | None = None,
 ) -> Program:
     from graphopt.generation.replayed import Replays
     from graphopt.runtime.executor import Executor
 
-    executor = Executor(plan, launcher, settings.bounds, settings.threads)
+    executor = Executor(plan, launcher, settings.bounds, settings.threads, peers)
 
     def compiled(helper: ir.Model) -> Executor:
         return Executor(plan_for(helper, launcher, Settings()), launcher, "ignore")

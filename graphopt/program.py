@@ -15,7 +15,7 @@ from graphopt.generation.sampling import Sampling
 from graphopt.generation.steps import MakeSteps
 from graphopt.runtime.feeds import Port, Signature, port_of
 from graphopt.runtime.state import Engine, State
-from graphopt.runtime.tensors import is_torch, to_numpy, to_torch
+from graphopt.runtime.tensors import like, to_numpy
 
 
 class _Decoding(TypedDict, total=False):
@@ -40,6 +40,10 @@ class ValueInfo(NamedTuple):
 
 def value_info(name: str, port: Port) -> ValueInfo:
     return ValueInfo(name, port.dtype.numpy() if port.dtype else None, port.shape)
+
+
+def inputs_of(signature: Signature) -> list[ValueInfo]:
+    return [value_info(name, x) for name, x in signature.ports.items() if x.required]
 
 
 def outputs_of(model: ir.Model) -> list[ValueInfo]:
@@ -72,12 +76,17 @@ class Program:
 
         If the feed has none of the pasts, the Program supplies them, and keeps the presents.
         """
-        if self.states and isinstance(feed, Mapping) and self.states.keys().isdisjoint(feed):
+        if self._supplies_pasts(feed):
             with self._lock:
                 outputs = self._state.run(feed)
         else:
             outputs = self._engine.run(self._signature.validate(feed))
-        return {name: _like(feed.values(), value) for name, value in outputs.items()}
+        return {name: like(feed.values(), value) for name, value in outputs.items()}
+
+    def _supplies_pasts(self, feed: object) -> bool:
+        return (
+            bool(self.states) and isinstance(feed, Mapping) and self.states.keys().isdisjoint(feed)
+        )
 
     @property
     def state(self) -> dict[str, Any]:
@@ -131,9 +140,9 @@ class Program:
         stops = list(stop) if isinstance(stop, Iterable) else [stop]
         steps = decoder.tokens(prompts, max_new_tokens, sampling, seed, stops)
         if stream:
-            return (_like([ids], step) if is_batch else int(step[0]) for step in steps)
+            return (like([ids], step) if is_batch else int(step[0]) for step in steps)
         tokens = np.array(list(steps), np.int64).reshape(-1, len(prompts)).T.copy()
-        return _like([ids], tokens if is_batch else tokens[0])
+        return like([ids], tokens if is_batch else tokens[0])
 
 
 def within_context(program: Program, context: int | None) -> Program:
@@ -162,10 +171,5 @@ def assemble(
     program._signature, program.states, program._engine = signature, signature.states, engine
     program._state, program._lock = State(signature, engine), threading.Lock()
     program._make_steps, program.outputs = make_steps, outputs
-    program.inputs = [value_info(name, x) for name, x in signature.ports.items() if x.required]
+    program.inputs = inputs_of(signature)
     return program
-
-
-def _like(inputs: Iterable[Any], value: Any) -> Any:
-    given = next(filter(is_torch, inputs), None)
-    return to_numpy(value) if given is None else to_torch(value, given.device)

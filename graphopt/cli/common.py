@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import onnx_ir as ir
 
 from graphopt.accuracy.results import CheckResult
 from graphopt.accuracy.verified import load_with
+from graphopt.cli.ranks import on_every_rank
 from graphopt.errors import GraphoptError, printable
 from graphopt.files import atomic_write, is_same_file
 from graphopt.parsers.source import Source
 from graphopt.passes.transforms.interface import Interface
 from graphopt.runtime.feeds import read_feed
+
+if TYPE_CHECKING:
+    from graphopt.program import Program
 
 
 class Reply(NamedTuple):
@@ -37,6 +41,15 @@ def source_of(arguments: Namespace, path: Path | None = None) -> Source:
     source = Source(path, arguments.signature)
     ends = Interface(inputs=arguments.inputs, outputs=arguments.outputs)
     return Source(load_with(source, ends)) if ends or source.signature else source
+
+
+def compiled(arguments: Namespace, path: Path, tables: Iterable[Path] = ()) -> Program:
+    """Returns the model as a Program, or this rank's share of it."""
+    from graphopt.api import compile
+
+    model = on_every_rank(arguments, lambda: source_of(arguments, path).model)
+    group = arguments.peers and arguments.peers.group
+    return compile(model, backend=arguments.backend, tables=tables, process_group=group)
 
 
 def interface_of(arguments: Namespace) -> Interface:

@@ -148,6 +148,7 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="in any format, or a bundle")
     add("other", type=Path, nargs="?", metavar="OTHER", help="a second one, to show beside it")
+    add("--ranks", type=values.count, metavar="N", help="show how N ranks would share the weights")
     _size_options(add)
 
 
@@ -298,6 +299,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT.npz")
     add("--backend", choices=_BACKENDS, default="auto", help="auto: Triton if there is a GPU")
     _table_option(add)
+    _ranks_option(add)
+
+
+def _ranks_option(add: Callable[..., object]) -> None:
+    add("--tensor-parallel", action="store_true", help="share the model among torchrun's processes")
 
 
 @_command("continue a text with a language model", 'llm --chat --prompt "Why is the sky blue?"')
@@ -335,6 +341,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
         help="end with this token; default: the end token that the files beside the tokenizer name",
     )
     add("--backend", choices=_BACKENDS, default="auto", help="auto: Triton if there is a GPU")
+    _ranks_option(add)
 
 
 @_command(

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from graphopt.cli.arguments import parse
 from graphopt.cli.display import paint, showing_status
+from graphopt.cli.ranks import SpokenFor, joined
 from graphopt.cli.startup import import_onnx_ir_without_sympy
 from graphopt.errors import GraphoptError, MismatchError, cause, printable
 
@@ -66,7 +67,10 @@ def main(argv: Sequence[str]) -> int:
         with showing_status(trace=getattr(arguments, "trace", False), quiet=arguments.quiet):
             # Only one command is imported, so that the optimizer does not wait for the compiler.
             command = importlib.import_module(f"graphopt.cli.commands.{arguments.command}")
-            outcome = command.main(arguments)
+            with joined(arguments):
+                outcome = command.main(arguments)
+    except SpokenFor as end:
+        return BAD_INPUT if end.__cause__ else DONE
     except (GraphoptError, MemoryError, OSError) as error:
         if isinstance(error, BrokenPipeError):  # Nobody reads the tokens any more.
             return DONE

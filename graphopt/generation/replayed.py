@@ -24,8 +24,8 @@ from graphopt.ir.symbolic.dims import Shape
 from graphopt.ir.symbolic.polynomial import Atom, product
 from graphopt.plan.steps import Buffer
 from graphopt.runtime.bounds import report_faults
-from graphopt.runtime.executor import Executor, as_argument, do_all
-from graphopt.runtime.launchers.base import Work
+from graphopt.runtime.executor import Executor, as_argument
+from graphopt.runtime.launchers.base import Work, do_all
 from graphopt.runtime.live import Course, LivePlan, NotSteady
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.state import CACHE_POSITIONS, MASK, POSITIONS
@@ -231,7 +231,7 @@ class _Graph:
             self._replay()
             return
         do_all(self.works)
-        self._replay = self.launcher.capture(partial(do_all, self.works))
+        self._replay = self.model.executor.replay_of(self.works)
 
 
 class ReplayedSteps:

@@ -22,7 +22,7 @@ from graphopt.lowering.templates import template_for
 def lower(model: ir.Model, graph: LoweredGraph, states: Mapping[str, str]) -> Planner:
     """The mapping `states` gives the present of each past."""
     shared = share_memory(graph, states)
-    stored, rounds = graph.visible, graph.round_of
+    stored, rounds = graph.stored, graph.round_of
     groups = grow_groups(sorted(graph.tensors.values(), key=lambda x: rounds[x.id]), stored)
     groups = batch_groups(groups, rounds)
     groups = merge_groups(groups, stored, rounds)

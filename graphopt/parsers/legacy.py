@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from graphopt.errors import UnsupportedError, quote
 from graphopt.inference import new_analysis
-from graphopt.ir.building.editing import Names, unlist_legacy_weights
+from graphopt.ir.building.editing import Names, set_attributes, set_inputs, unlist_legacy_weights
 from graphopt.ir.building.factory import NodeFactory, Refusal, known
 from graphopt.ir.building.spelling import cast, unsqueeze
 from graphopt.ir.dtypes import INT64
 from graphopt.ir.io.extras import extras_of, set_extras
-from graphopt.ir.nodes import attr, attribute_of, describe, operand, opset_of, optional, subgraphs
+from graphopt.ir.nodes import attr, describe, operand, opset_of, optional, subgraphs
 from graphopt.ir.validation import OLDEST_OPSET
 
 Upgrade = Callable[[NodeFactory, ir.Node], None]
@@ -50,7 +50,7 @@ def _upgrade_graph(b: NodeFactory, graph: ir.Graph, opset: int) -> None:
             except Refusal as refusal:
                 problem = f"{describe(node)} cannot be upgraded from opset {opset}: {refusal}"
                 raise UnsupportedError(problem) from None
-            _set(node, (), **dict.fromkeys(_HINTS))
+            set_attributes(node, dict.fromkeys(_HINTS))
             graph.insert_before(node, b.new_nodes)
             b.new_nodes = []
         b.facts.infer(node)
@@ -65,16 +65,8 @@ def _upgrades(ops: str, changed_in: int) -> Callable[[Upgrade], Upgrade]:
 
 
 def _set(node: ir.Node, inputs: Sequence[ir.Value | None] = (), **attributes: Any) -> None:
-    """An attribute that is set to None is removed."""
-    if inputs:
-        node.resize_inputs(len(inputs))
-    for place, value in enumerate(inputs):
-        node.replace_input_with(place, value)
-    for name, value in attributes.items():
-        if value is None:
-            node.attributes.pop(name, None)
-        else:
-            node.attributes.add(attribute_of(name, value))
+    set_inputs(node, inputs or node.inputs)
+    set_attributes(node, attributes)
 
 
 @_upgrades("Add And Div Equal Greater Less Mul Or Pow Sub Xor", 7)

@@ -215,7 +215,25 @@ class Readback:
         return ()
 
 
-Step = KernelStep | Fallback | Control | Readback
+@dataclass(frozen=True)
+class Collective:
+    """In this step all ranks exchange a tensor. The host does not wait for it on a GPU."""
+
+    kind: str
+    """This is AllReduce or AllGather."""
+    source: int
+    target: int
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.target,)
+
+
+Step = KernelStep | Fallback | Control | Readback | Collective
 
 
 @dataclass(frozen=True)
@@ -236,7 +254,10 @@ class Plan:
         outputs = {name: number for name, number in self.outputs.items() if name in names}
         needed, kept = set(outputs.values()), []
         for step in reversed(self.steps):
-            if not isinstance(step, KernelStep) or step.checks or needed & set(step.writes):
+            is_optional = isinstance(step, Collective) or (
+                isinstance(step, KernelStep) and not step.checks
+            )
+            if not is_optional or needed & set(step.writes):
                 needed.update(step.reads)
                 kept.append(step)
         return replace(self, steps=tuple(kept[::-1]), outputs=outputs)
@@ -252,8 +273,8 @@ class Plan:
 
     @cached_property
     def has_only_kernels(self) -> bool:
-        """If so, the host never waits for the device, and the launches can be replayed."""
-        return all(isinstance(step, KernelStep) for step in self.steps)
+        """If so, the host never reads the device, and the steps can be replayed."""
+        return all(isinstance(step, KernelStep | Collective) for step in self.steps)
 
     @property
     def fallbacks(self) -> list[Fallback]:

@@ -16,6 +16,7 @@ from graphopt.ir.symbolic.polynomial import Atom, Dim, product, total
 from graphopt.plan.steps import (
     Body,
     Buffer,
+    Collective,
     Control,
     Fallback,
     Guard,
@@ -78,6 +79,7 @@ class PlanWriter:
         if isinstance(step, Fallback):
             ports = {"inputs": step.inputs, "outputs": step.outputs}
             return {"fallback": self._fragment(step.model), **ports, "reasons": step.reasons}
+        assert not isinstance(step, Collective)  # No file holds a rank's share.
         if isinstance(step, Readback):
             self.version = 2
             symbols = list(map(self._size, step.symbols))

@@ -23,6 +23,7 @@ from graphopt.plan.steps import (
     ALIGNMENT,
     Body,
     Buffer,
+    Collective,
     Control,
     Fallback,
     KernelStep,
@@ -34,7 +35,8 @@ from graphopt.plan.steps import (
 from graphopt.runtime.bounds import Bounds, report_faults
 from graphopt.runtime.control import drive
 from graphopt.runtime.fallback import FallbackRunner
-from graphopt.runtime.launchers.base import Launcher, Work
+from graphopt.runtime.launchers.base import Launcher, Work, do_all
+from graphopt.runtime.peers import Exchange, Peers
 from graphopt.runtime.sizes import Sizes
 from graphopt.runtime.tensors import as_result, is_torch, to_numpy, to_torch, torch_type
 
@@ -64,7 +66,7 @@ class _Recording:
     """This is kept for one set of input shapes, in a plan that has only kernels."""
 
     sizes: Sizes
-    steps: list[_Prepared | Work] | None = None
+    steps: list[_Prepared | Collective | Work] | None = None
     """These are made when the shapes come a second time. Kernels at fixed addresses are captured.
     """
     fixed: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -74,13 +76,18 @@ class _Recording:
 
 class Executor:
     def __init__(
-        self, plan: Plan, launcher: Launcher, bounds: Bounds = "fatal", threads: int | None = None
+        self,
+        plan: Plan,
+        launcher: Launcher,
+        bounds: Bounds = "fatal",
+        threads: int | None = None,
+        peers: Peers | None = None,
     ) -> None:
         """`threads` is how many ONNX Runtime may use for each fallback."""
         if bounds == "ignore":
             steps = (x for x in plan.steps if not (isinstance(x, KernelStep) and x.checks))
             plan = replace(plan, steps=tuple(steps))
-        self.launcher, self.bounds = launcher, bounds
+        self.launcher, self.bounds, self._peers = launcher, bounds, peers
         self.stored: dict[int, Any] = {}
         """These are the weights and the tallies, on the device."""
         self._has_warned = False
@@ -205,8 +212,10 @@ class Executor:
         for number, buffer in self.plan.buffers.items():
             if buffer.storage == "arena":
                 values[number] = in_arena(arena, buffer, sizes)
-        for step in self.plan.kernel_steps:
-            if not step.checks:
+        for step in self.plan.steps:
+            if not isinstance(step, KernelStep):
+                self._run_collective(step, values, sizes)
+            elif not step.checks:
                 self._run_kernels(step, values, sizes)
             elif not self._has_warned:
                 self._has_warned = True
@@ -245,6 +254,8 @@ class Executor:
             for step in recording.steps:
                 if isinstance(step, _Prepared):
                     self._run_prepared(step, values, recording.sizes)
+                elif isinstance(step, Collective):
+                    self._run_collective(step, values, recording.sizes)
                 else:
                     step()
         self._recordings[shapes] = recording
@@ -289,6 +300,8 @@ class Executor:
             progress.report("running", time, len(plan.steps))
             if isinstance(step, KernelStep):
                 self._run_kernels(step, values, sizes, watch)
+            elif isinstance(step, Collective):
+                self._run_collective(step, values, sizes)
             elif isinstance(step, Readback):
                 sizes.take(step, values[step.source].tolist())
             else:
@@ -310,12 +323,8 @@ class Executor:
 
     def _record(self, recording: _Recording, values: dict[int, Any]) -> None:
         """Runs the plan too."""
-        kernel_steps, buffers, sizes = (
-            list(self.plan.kernel_steps),
-            self.plan.buffers,
-            recording.sizes,
-        )
-        readers = Counter(number for step in kernel_steps for number in step.reads)
+        buffers, sizes = self.plan.buffers, recording.sizes
+        readers = Counter(number for step in self.plan.steps for number in step.reads)
         for buffer in self._presents.values():
             del readers[buffer.shares or 0]
         small = (n for n in self._inputs if readers[n] > 1 and values[n].nbytes <= _LARGEST_STAGED)
@@ -327,19 +336,43 @@ class Executor:
         }
         fixed = recording.fixed | recording.staged
         values |= fixed
-        steps: list[_Prepared | Work] = []
+        steps: list[_Prepared | Collective | Work] = []
         for is_fixed, run in groupby(
-            kernel_steps, lambda step: fixed.keys() >= {*step.reads, *step.writes}
+            self.plan.steps, lambda step: fixed.keys() >= {*step.reads, *step.writes}
         ):
             if is_fixed:
-                works = [work for step in run for _, work in self._bind(step, fixed, sizes)]
+                works = [work for step in run for work in self._works(step, fixed, sizes)]
                 do_all(works)
-                steps += [self.launcher.capture(partial(do_all, works))] if works[1:] else works
+                steps += [self.replay_of(works)] if works[1:] else works
                 continue
             for step in run:
-                self._run_kernels(step, values, sizes)
-                steps.append(self._prepare(step, values, sizes))
+                if isinstance(step, KernelStep):
+                    self._run_kernels(step, values, sizes)
+                    steps.append(self._prepare(step, values, sizes))
+                elif isinstance(step, Collective):
+                    self._run_collective(step, values, sizes)
+                    steps.append(step)
         recording.steps = steps
+
+    def replay_of(self, works: list[Work]) -> Work:
+        """Returns a cheaper way to repeat the works, which have run once."""
+        if self._peers is not None and any(isinstance(work, Exchange) for work in works):
+            return self._peers.replay_of(self.launcher, works)
+        return self.launcher.capture(partial(do_all, works))
+
+    def _works(self, step: Step, values: Mapping[int, Any], sizes: Sizes) -> list[Work]:
+        if isinstance(step, KernelStep):
+            return [work for _, work in self._bind(step, values, sizes)]
+        return [self.exchange(step, values)]
+
+    def exchange(self, step: Step, values: Mapping[int, Any]) -> Work:
+        assert isinstance(step, Collective) and self._peers is not None
+        return Exchange(self._peers.exchange, step.kind, values[step.source], values[step.target])
+
+    def _run_collective(self, step: Step, values: dict[int, Any], sizes: Sizes) -> None:
+        for number in set(step.writes) - values.keys():
+            values[number] = self._allocate(self.plan.buffers[number], sizes)
+        self.exchange(step, values)()
 
     def _prepare(self, step: KernelStep, values: Mapping[int, Any], sizes: Sizes) -> _Prepared:
         buffers = self.plan.buffers
@@ -451,8 +484,3 @@ def _has_work(launch: Launch, values: Mapping[int, Any], sizes: Sizes) -> bool:
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:
     """Kernels take bools and 8-bit floats as their bits."""
     return tensor if tensor.itemsize > 1 or tensor.dtype == torch.int8 else tensor.view(torch.uint8)
-
-
-def do_all(works: list[Work]) -> None:
-    for work in works:
-        work()

@@ -20,7 +20,7 @@ import torch
 from graphopt.ir.io.weights import Array
 from graphopt.ir.symbolic import dims
 from graphopt.ir.symbolic.polynomial import Atom, Dim, product, terms_of
-from graphopt.plan.steps import KernelStep
+from graphopt.plan.steps import Collective, KernelStep, Launch
 from graphopt.rocm.toolchain import Kernel
 from graphopt.runtime.executor import Executor, as_argument, in_arena
 from graphopt.runtime.launchers.base import Work
@@ -76,9 +76,15 @@ class LivePlan:
         plan, device = executor.plan, executor.launcher.device
         steps = [step for step in plan.steps if isinstance(step, KernelStep)]
         launches = [launch for step in steps for launch in step.pick(course.last)]
+        exchanged = {
+            n for x in plan.steps if isinstance(x, Collective) for n in (x.source, x.target)
+        }
         used = {n for x in launches for n in x.arguments} | {*plan.outputs.values(), *plan.inputs}
+        used |= exchanged
         sizes = {plan.buffers[n].size for n in used}
-        if len(steps) < len(plan.steps) or any(course(x).max() > course.last(x) for x in sizes):
+        if not plan.has_only_kernels or any(course(x).max() > course.last(x) for x in sizes):
+            raise NotSteady
+        if any(course.changes(plan.buffers[n].size) for n in exchanged):
             raise NotSteady
         self._arena = torch.empty(course.last(plan.arena_size), dtype=torch.uint8, device=device)
         values = dict(executor.stored)
@@ -104,17 +110,23 @@ class LivePlan:
         }
         self.table = torch.from_numpy(np.stack([*map(course, slots), course(0)], 1)).to(device)
         self.row = self.table[0].clone()
-        self.works: list[Work] = []
-        for launch in launches:
+
+        def work_of(launch: Launch) -> Work:
             kernel, tensors = launch.kernel, [as_argument(values[n]) for n in launch.arguments]
-            numbers = list(map(course.last, launch.sizes))
+            numbers, programs = list(map(course.last, launch.sizes)), course(launch.programs).max()
             if any(map(course.changes, (launch.programs, *launch.sizes))):
                 kernel, tensors = _reading_its_sizes(kernel), [self.row, *tensors]
                 numbers = [slots[size] for size in (*launch.sizes, launch.programs)]
-            if programs := int(course(launch.programs).max()):
-                self.works.append(
-                    partial(executor.launcher.launch, kernel, programs, tensors, numbers)
-                )
+            return partial(executor.launcher.launch, kernel, int(programs), tensors, numbers)
+
+        self.works: list[Work] = []
+        for step in plan.steps:
+            if isinstance(step, KernelStep):
+                self.works += [
+                    work_of(x) for x in step.pick(course.last) if course(x.programs).max()
+                ]
+            else:
+                self.works.append(executor.exchange(step, values))
 
 
 def _reading_its_sizes(kernel: Kernel) -> Kernel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,6 +47,12 @@ def to_torch(value: Any, device: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.dtype.isbuiltin < 2:
         value = torch.from_numpy(np.require(value, requirements=["C", "A", "W", "E"]))
     return value.detach().to(device) if is_torch(value) else value
+
+
+def like(inputs: Iterable[Any], value: Any) -> Any:
+    """Returns a result as a torch tensor on its device if any input is one, and else as NumPy's."""
+    given = next(filter(is_torch, inputs), None)
+    return to_numpy(value) if given is None else to_torch(value, given.device)
 
 
 def as_result(weight: ir.TensorProtocol) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphopt import api, progress
-from graphopt.cli.common import Reply, source_of
+from graphopt import progress
+from graphopt.cli.common import Reply, compiled
+from graphopt.cli.ranks import from_first_rank, on_every_rank
 from graphopt.errors import GraphoptError, UnsupportedError, about, cause, printable, quote
 from graphopt.generation.chat import rendered
 from graphopt.generation.decoding import prompts_of
@@ -28,13 +30,11 @@ _SAMPLING: dict[str, Any] = {
 
 
 def main(arguments: Namespace) -> Reply:
-    if arguments.prompt is None and not arguments.chat:
-        raise GraphoptError("give a --prompt, or --chat for a conversation")
-    writer = _Writer(arguments)
+    writer = on_every_rank(arguments, partial(_Writer, arguments))
     if arguments.prompt is not None:
         return Reply("", writer.answer(arguments.prompt), is_receipt=True)
     answers = []
-    while (line := _next_message()) is not None:
+    while (line := from_first_rank(arguments, _next_message)) is not None:
         answers += [writer.answer(line)] if line.strip() else []
     return Reply("", {"answers": answers}, is_receipt=True)
 
@@ -50,6 +50,8 @@ class _Writer:
     """This continues texts with one model. In a conversation, it keeps the cache between turns."""
 
     def __init__(self, arguments: Namespace) -> None:
+        if arguments.prompt is None and not arguments.chat:
+            raise GraphoptError("give a --prompt, or --chat for a conversation")
         self._arguments, self._messages = arguments, list[dict[str, str]]()
         given, model = arguments.model, arguments.model
         with about(given):
@@ -70,7 +72,7 @@ class _Writer:
         asked = {name: x for name in _SAMPLING if (x := getattr(arguments, name)) is not None}
         self._sampling = Sampling(**(_SAMPLING | usual | asked))
         with about(model):
-            program = api.compile(source_of(arguments, model).model, backend=arguments.backend)
+            program = compiled(arguments, model)
             self._decoder = decoder_of(within_context(program, folder.context()), {})
         self._backend, self._decoder.remembers = program.backend, arguments.chat
 
@@ -85,7 +87,8 @@ class _Writer:
         tokens, shown, times = list[int](), "", [time.perf_counter()]
         with about(arguments.model):
             progress.report("generating")
-            how = arguments.max_new_tokens, self._sampling, arguments.seed, stop
+            seed = arguments.peers.seed(arguments.seed) if arguments.peers else arguments.seed
+            how = arguments.max_new_tokens, self._sampling, seed, stop
             for (token,) in self._decoder.tokens(prompts_of(prompt)[0], *how):
                 tokens.append(int(token))
                 times.append(time.perf_counter())

@@ -12,14 +12,19 @@ import onnx_ir as ir
 from graphopt.bundle.reading import Bundle, is_bundle
 from graphopt.cli.common import Reply, interface_of, sized_model
 from graphopt.cli.display import table
-from graphopt.errors import about, printable
+from graphopt.errors import GraphoptError, about, printable
+from graphopt.generation.folder import ModelFolder
+from graphopt.inspection.ranks import summarize_split
 from graphopt.inspection.summary import Port, Summary, summarize
 from graphopt.notation import amount, counted
 
 _ABSENT = "-"
+_MOST_RANKS = 256
 
 
 def main(arguments: Namespace) -> Reply:
+    if arguments.ranks is not None:
+        return _split(arguments)
     paths = [path for path in (arguments.model, arguments.other) if path]
     summaries, targets = [], []
     for path in paths:
@@ -51,6 +56,36 @@ def main(arguments: Namespace) -> Reply:
         for path, summary, built_for in zip(paths, summaries, targets)
     ]
     return Reply("\n".join([table(rows), *[""] * bool(notes), *notes]), {"models": models})
+
+
+def _split(arguments: Namespace) -> Reply:
+    """A large model's folder will do. Small weights that stay whole are listed only in JSON."""
+    if arguments.other or not 2 <= arguments.ranks <= _MOST_RANKS:
+        raise GraphoptError(f"--ranks takes one model, and from 2 to {_MOST_RANKS} ranks")
+    with about(path := arguments.model):
+        path = (path.is_dir() and ModelFolder(path).model()) or path
+        found = summarize_split(_read(arguments, path)[0], arguments.ranks)
+    shown = [x for x in found.weights if x.axes or sum(size > 1 for size in x.shape) > 1]
+    weights: list[Sequence[object]] = [
+        [
+            x.name,
+            list(x.shape),
+            ", ".join(map(str, x.axes)) or _ABSENT,
+            amount(max(x.bytes_by_rank)),
+        ]
+        for x in shown
+    ]
+    totals: list[Sequence[object]] = [
+        ["Whole model", amount(found.whole_bytes)],
+        *([f"Rank {rank}", amount(size)] for rank, size in enumerate(found.bytes_by_rank)),
+        ["All-reduces in a run", found.all_reduces],
+        ["All-gathers in a run", found.all_gathers],
+        ["Caches that are split", found.split_caches],
+    ]
+    notes = [printable(f"{x.name} stays whole: {x.reason}") for x in shown if x.reason]
+    header = "Weight", "Shape", "Split on axis", "Most on a rank"
+    blocks = table([header, *weights]), "\n".join(notes), table(totals)
+    return Reply("\n\n".join(filter(None, blocks)), {"path": str(path), **asdict(found)})
 
 
 def _read(arguments: Namespace, path: Path) -> tuple[ir.Model, list[str]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from functools import partial
 
-from graphopt import api
-from graphopt.cli.common import Reply, require_distinct, source_of, wrote
+from graphopt.cli.common import Reply, compiled, require_distinct, wrote
 from graphopt.cli.display import table
+from graphopt.cli.ranks import from_first_rank, on_every_rank
 from graphopt.errors import about
 from graphopt.files import require_writable
 from graphopt.parsers.source import Source
@@ -14,16 +15,18 @@ from graphopt.runtime.feeds import read_feed, write_arrays
 
 
 def main(arguments: Namespace) -> Reply:
-    require_distinct(arguments.output, arguments.model, arguments.feed)
-    require_writable(arguments.output)
-    feed = read_feed(arguments.feed)
+    def require_output() -> None:
+        require_distinct(arguments.output, arguments.model, arguments.feed)
+        require_writable(arguments.output)
+        with about(arguments.model):
+            Source(arguments.model).require_apart(arguments.output)
+
+    from_first_rank(arguments, require_output)
+    feed = on_every_rank(arguments, partial(read_feed, arguments.feed))
     with about(arguments.model):
-        Source(arguments.model).require_apart(arguments.output)
-        program = api.compile(
-            source_of(arguments).model, backend=arguments.backend, tables=arguments.table
-        )
+        program = compiled(arguments, arguments.model, tables=arguments.table)
         results = program.run(feed)
-        write_arrays(arguments.output, results)
+        from_first_rank(arguments, partial(write_arrays, arguments.output, results))
     outputs = {n: {"dtype": str(a.dtype), "shape": list(a.shape)} for n, a in results.items()}
     rows = [(name, found["dtype"], found["shape"]) for name, found in outputs.items()]
     data = {

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphopt.ir.analysis.facts import Facts
 from graphopt.ir.io.weights import SMALL_BYTES, SparseTensor, Tensor, dims_of
-from graphopt.ir.nodes import all_graphs, defined_values, op_of, present, subgraphs, use_count
+from graphopt.ir.nodes import (
+    all_graphs,
+    attribute_of,
+    defined_values,
+    op_of,
+    present,
+    subgraphs,
+    use_count,
+)
 from graphopt.ir.onnx_ir_internals import clear_inputs, meta_of, metadata_props_of, unlink
 
 
@@ -86,6 +94,22 @@ def take_over(old: ir.Value, new: ir.Value, *, name: bool) -> None:
     while old is not new and old.is_graph_output() and old.graph is not None:
         old.graph.outputs[old.graph.outputs.index(old)] = new
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    inputs = list(inputs)
+    node.resize_inputs(len(inputs))
+    for place, value in enumerate(inputs):
+        node.replace_input_with(place, value)
+
+
+def set_attributes(node: ir.Node, attributes: Mapping[str, object]) -> None:
+    """An attribute that is set to None is removed."""
+    for name, value in attributes.items():
+        if value is None:
+            node.attributes.pop(name, None)
+        else:
+            node.attributes.add(attribute_of(name, value))
 
 
 def is_dead(node: ir.Node) -> bool:

@@ -84,6 +84,12 @@ class WeightFile:
             raise GraphoptError(f"cannot read weights from {name}: {cause(error)}") from None
         return data
 
+    def mapped(self, offset: int, length: int) -> Array:
+        """Returns bytes that are read only as they are touched, for as long as the array lives."""
+        self.read(offset + length - 1, 1)  # Touching the map of a shortened file would crash.
+        with self._lock:
+            return np.memmap(self._held or self.path, np.uint8, "r", self._start + offset, length)
+
     def _fill(self, file: Any, offset: int, data: Array) -> None:
         file.seek(self._start + offset)
         if _identity(os.fstat(file.fileno())) != self._identity or file.readinto(data) < len(data):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphopt.ir.analysis.engine import Analysis
 from graphopt.ir.symbolic.polynomial import Atom
 from graphopt.lowering.loop_ir.tensors import Tensor
-from graphopt.plan.steps import Buffer, Control, Guard, Readback
+from graphopt.plan.steps import Buffer, Collective, Control, Guard, Readback
 
 
 @dataclass
@@ -49,6 +49,8 @@ class LoweredGraph:
     host_nodes: list[HostNode] = field(default_factory=list)
     readbacks: list[tuple[int, Readback]] = field(default_factory=list)
     """Each comes with the round that it ends."""
+    collectives: list[tuple[int, Collective]] = field(default_factory=list)
+    """Each ends a round of its own, so all ranks meet them in one order."""
     guards: list[Guard] = field(default_factory=list)
     known_at_entry: frozenset[Atom] = frozenset()
 
@@ -70,3 +72,8 @@ class LoweredGraph:
         driven = (n for node in self.host_nodes for n in node.step.reads)
         sizes = (step.source for _, step in self.readbacks)
         return {*self.outputs.values(), *fallen, *driven, *sizes, *self.verdicts}
+
+    @property
+    def stored(self) -> set[int]:
+        """A collective's source is stored in its own order too, but may lie in the arena."""
+        return self.visible | {step.source for _, step in self.collectives}

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphopt.composites.collectives import ALL_GATHER, ALL_REDUCE
 from graphopt.errors import GraphoptError
 from graphopt.inference import analyze
 from graphopt.ir.analysis.engine import Analysis
@@ -16,7 +17,7 @@ from graphopt.ir.analysis.facts import RESHAPES, Fact, declared_shape
 from graphopt.ir.building.editing import is_weight
 from graphopt.ir.building.factory import Refusal
 from graphopt.ir.dtypes import BOOL, FLOAT8S, INT64, KERNEL_TYPES
-from graphopt.ir.nodes import attr, describe, op_of, reads, subgraphs, use_count
+from graphopt.ir.nodes import attr, describe, op_of, operand, reads, subgraphs, use_count
 from graphopt.ir.symbolic.dims import ShapeConflict, Symbol, minimum
 from graphopt.ir.symbolic.polynomial import Atom, Expr, atom_of, symbols_of
 from graphopt.lowering.frontend.context import Context, NoLowering, chosen, known
@@ -28,11 +29,12 @@ from graphopt.lowering.loop_ir.indexing import flatten, variables
 from graphopt.lowering.loop_ir.tensors import Part, Tensor
 from graphopt.lowering.templates import bounds_check
 from graphopt.passes.transforms.foreign import REFUSAL
-from graphopt.plan.steps import Buffer, Control, Guard
+from graphopt.plan.steps import Buffer, Collective, Control, Guard
 
 _TAKE_FLOAT8 = frozenset(
     {"Cast", "DequantizeLinear", "Gather", "QuantizeLinear", "Transpose", *RESHAPES}
 )
+_COLLECTIVES = (ALL_GATHER.name, ALL_REDUCE.name)
 _TAKE_PACKED_WEIGHTS = frozenset({"DequantizeLinear", "com.microsoft.GatherBlockQuantized"})
 
 
@@ -88,7 +90,10 @@ class _Translator:
             return
         round_ = max((self._ready.get(value, 0) for value in reads(node)), default=0)
         try:
-            (self._drive if op_of(node) in ("If", "Loop") else self._lower)(node, round_)
+            if node.domain and op_of(node) in _COLLECTIVES:
+                self._exchange(node, round_)
+            else:
+                (self._drive if op_of(node) in ("If", "Loop") else self._lower)(node, round_)
         except (NoLowering, Refusal, ShapeConflict) as refusal:
             self._fall_back(node, str(refusal))
 
@@ -153,6 +158,15 @@ class _Translator:
         sizes = (*known(shape, "a rank"), *(size for size in data or () if size is not None))
         if not symbols_of(*sizes) <= self._bound:
             raise NoLowering("an operand's shape depends on data")
+
+    def _exchange(self, node: ir.Node, round_: int) -> None:
+        (result,), source = node.outputs, self._tensor(operand(node, 0))
+        earlier = self._out.collectives[-1][0] if self._out.collectives else -1
+        self._ready[result] = (round_ := max(round_, earlier + 1)) + 1
+        dtype, shape, *_ = self._facts[result]
+        is_planned = symbols_of(*known(shape, "a rank")) <= self._out.known_at_entry
+        target = self._give(result, Buffer("arena" if is_planned else "own", dtype, shape))
+        self._out.collectives.append((round_, Collective(node.op_type, source.id, target.id)))
 
     def _drive(self, node: ir.Node, round_: int) -> None:
         """The host drives an If or a Loop whose bodies are kernels throughout."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from graphopt.ir.symbolic.dims import ceildiv, maximum
 from graphopt.ir.symbolic.polynomial import Dim
 from graphopt.lowering.loop_ir.access import typical
-from graphopt.plan.steps import Buffer, Step
+from graphopt.plan.steps import Buffer, Collective, Step
 
 _SLOT_ALIGNMENT = 256
 _WORST_FIT = math.log(8)
@@ -23,6 +23,11 @@ def place_in_arena(buffers: Mapping[int, Buffer], steps: Sequence[Step]) -> Dim:
     slot_of: dict[int, int] = {}
     free: list[int] = []
     for time, step in enumerate(steps):
+        if isinstance(step, Collective) and step.kind == "AllReduce":
+            is_spent = last_use[step.source] == time and step.source in slot_of
+            if is_spent and buffers[step.target].storage == "arena":  # It is summed in place.
+                slot_of[step.target] = slot_of[step.source]
+                continue
         for buffer in step.writes:
             if buffers[buffer].storage == "arena" and buffer not in slot_of:
                 slot_of[buffer] = _take_slot(buffers[buffer].size, sizes, free)

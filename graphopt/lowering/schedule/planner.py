@@ -76,7 +76,7 @@ class Planner:
 
     def _plan(self, kernels: KernelTable, fits: Fits | None, order: Order | None) -> Plan:
         graph, gpu = self.graph, kernels.gpu
-        own = convert_float8_operands(self.kernels, graph.visible, gpu)
+        own = convert_float8_operands(self.kernels, graph.stored, gpu)
         foreign = {n for n, buffer in graph.given.items() if buffer.storage == "input"}
         foreign |= self.shared.keys()
         maker = StepMaker(own.tensors, kernels, foreign, is_thrifty=self._has_many_kernels)
@@ -93,7 +93,7 @@ class Planner:
             if fits is not None and not all(fits(x.kernel, gpu) for x in step.launches):
                 step = maker.step(nest, streams, fits)
             timeline.append((own.round_of[nest.stores[0].tensor], step))
-        timeline += [*graph.readbacks, *self.fallbacks.items()]
+        timeline += [*graph.readbacks, *self.fallbacks.items(), *graph.collectives]
         for node in graph.host_nodes:
             bodies = (
                 Body(x._plan(kernels, fits, order), x.graph.parameters, x.graph.results)
@@ -117,8 +117,11 @@ class Planner:
             shape = tensor.in_memory(tensor.shape)
             if tensor.id in graph.given:
                 given = supplied[tensor.id]
+                storage = (
+                    "own" if given.storage == "arena" and tensor.id in visible else given.storage
+                )
                 buffers[tensor.id] = replace(
-                    given, shape=given.shape and shape, layout=tensor.layout
+                    given, storage=storage, shape=given.shape and shape, layout=tensor.layout
                 )
                 continue
             shape = (maker.workspaces[tensor.id],) if tensor.id in maker.workspaces else shape

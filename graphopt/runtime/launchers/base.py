@@ -88,3 +88,8 @@ class Launcher(ABC):
     def wait(self) -> None:
         """Returns when the last run has ended."""
         raise NotImplementedError
+
+
+def do_all(works: Iterable[Work]) -> None:
+    for work in works:
+        work()

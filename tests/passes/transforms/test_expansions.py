@@ -185,7 +185,9 @@ def test_composites_are_expanded_after_an_unknown_operator():
 
 
 def test_a_plugin_in_the_default_domain_is_kept():
-    before = parse("(float[N] x) => (float[N] y) { a = Softmax<axis = 0>(x) y = Plugin_TRT(a) }", 11)
+    before = parse(
+        "(float[N] x) => (float[N] y) { a = Softmax<axis = 0>(x) y = Plugin_TRT(a) }", 11
+    )
     assert operators(graphopt.optimize(before, opset=13, check=False)) == "Softmax Plugin_TRT"
 
 

@@ -1,0 +1,1 @@
+"""How a rank's needs pass through each family of operators."""
