@@ -84,10 +84,10 @@ def faults():
     """Each is raised on every rank, and leaves the group in step."""
     rank, feed = dist.get_rank(), make_feed(MLP, (3,))
     with pytest.raises(
-        graphopt.UnsupportedError, match="cannot be split .* no product with a weight"
+        graphopt.UnsupportedError, match=r"cannot be split .* no product with a weight"
     ):
         shared(parse("(float[N] x) => (y) { y = Relu(x) }"))
-    with pytest.raises(graphopt.GraphoptError, match="absent.onnx"):
+    with pytest.raises(graphopt.GraphoptError, match="absent"):
         shared("absent.onnx" if rank == 1 else MLP)
     with pytest.raises(graphopt.UnsupportedError, match="only the triton backend"):
         graphopt.compile(MLP, backend="onnxruntime", process_group=dist.group.WORLD)

@@ -86,5 +86,5 @@ def test_the_flag_needs_torchrun(command, monkeypatch):
 
 
 def test_a_group_is_one_of_torchs():
-    with pytest.raises(graphopt.GraphoptError, match="must be a torch.distributed group"):
+    with pytest.raises(graphopt.GraphoptError, match=r"must be a torch\.distributed group"):
         graphopt.compile(MLP, process_group=2)

@@ -77,28 +77,30 @@ def test_a_bias_is_added_once_and_shares_may_differ(opset):
 )
 def test_a_gate_and_its_values_may_share_a_weight(halves):
     nodes = f"h = MatMul(x, a) {halves} s = Sigmoid(g) m = Mul(s, u) y = MatMul(m, c)"
-    bounds = {x: np.array([y]) for x, y in dict(zero=0, one=1, two=2, end=16, last=-1).items()}
+    bounds = {
+        x: np.array([y]) for x, y in {"zero": 0, "one": 1, "two": 2, "end": 16, "last": -1}.items()
+    }
     model = parse(
         f"(float[B, S, 6] x) => (float[B, S, 6] y) {{ {nodes} }}", a=(6, 16), c=(8, 6), **bounds
     )
     assert shares(agreeing(model, 2), "a") == [(6, 8)] * 2
 
 
-def test_heads_may_be_merged_with_the_batch_and_biased_by_head():
+def test_heads_may_be_merged_with_the_batch_unless_an_input_has_them_merged():
     nodes = """p = MatMul(x, a) r = Reshape(p, heads) t = Transpose<perm = [0, 2, 1, 3]>(r)
         s = Shape(t) n = Gather(s, zero) h = Gather(s, one) bh = Mul(n, h) tail = Gather(s, rest)
         merged = Concat<axis = 0>(bh, tail) q = Reshape(t, merged) k = Transpose<perm = [0, 2, 1]>(q)
         scores = MatMul(q, k) b = Add(scores, slopes) w = Softmax(b) o = MatMul(w, q) apart = Reshape(o, s)
         back = Transpose<perm = [0, 2, 1, 3]>(apart) j = Reshape(back, joined) y = MatMul(j, c)"""
-    lists = dict(heads=[0, 0, 4, 2], joined=[0, 0, 8], zero=[0], one=[1], rest=[2, 3])
+    lists = {"heads": [0, 0, 4, 2], "joined": [0, 0, 8], "zero": [0], "one": [1], "rest": [2, 3]}
     constants = {name: np.array(x) for name, x in lists.items()}
     for slopes, extra in (
         ("slopes = Identity(half)", ""),
-        ("slopes = Identity(given)", ", float[N, S, S] given"),
+        ("slopes = Identity(given)", ", float[N, 3, 3] given"),
     ):
-        text = f"(float[B, S, 6] x{extra}) => (float[B, S, 6] y) {{ {slopes} {nodes} }}"
+        text = f"(float[B, 3, 6] x{extra}) => (float[B, 3, 6] y) {{ {slopes} {nodes} }}"
         model = parse(text, a=(6, 8), c=(8, 6), half=np.float32(0.5), **constants)
-        ranks = assert_ranks_agree(model, 2, make_feed(model, (2, 3, 8)), 1e-4)
+        ranks = assert_ranks_agree(model, 2, make_feed(model, (2, 8)), 1e-4)
         assert collectives(ranks) == ((0, 0) if extra else (1, 0))
 
 
@@ -152,8 +154,15 @@ def test_packed_weights_split_at_their_blocks(zeros):
 
     nodes = f"h = {layer(1, 'x', 32, 72)} r = Relu(h) y = {layer(2, 'r', 72, 8)}"
     packed = zeros == "packed"
-    points = dict(z1=codes(72) if packed else (72, 2), z2=codes(8 * 3) if packed else (8, 5))
-    stored = dict(q1=codes(72, 2, 8), s1=(144,), b1=(72,), q2=codes(8, 5, 8), s2=(8, 5), b2=(8,))
+    points = {"z1": codes(72) if packed else (72, 2), "z2": codes(8 * 3) if packed else (8, 5)}
+    stored = {
+        "q1": codes(72, 2, 8),
+        "s1": (144,),
+        "b1": (72,),
+        "q2": codes(8, 5, 8),
+        "s2": (8, 5),
+        "b2": (8,),
+    }
     model = parse(
         f"(float[N, 32] x) => (float[N, 8] y) {{ {nodes} }}", 18, RUNTIME, **stored, **points
     )
@@ -183,11 +192,11 @@ def test_dequantized_weights_split_with_their_scales():
 def test_each_rank_has_a_share_of_every_expert(block):
     how = 'k = 2, activation_type = "swiglu", swiglu_fusion = 1, normalize_routing_weights = 1'
     if block is None:
-        node, stored = f"MoE<{how}>(x, scores, a, b, c, d)", dict(a=(3, 96, 32), c=(3, 32, 48))
+        node, stored = f"MoE<{how}>(x, scores, a, b, c, d)", {"a": (3, 96, 32), "c": (3, 32, 48)}
     else:
         how += f", expert_weight_bits = 4{', block_size = 16' * bool(block)}"
         node = f"QMoE<{how}>(x, scores, a, sa, b, c, sc, d)"
-        scales = dict(sa=(3, 96, 2), sc=(3, 32, 3)) if block else dict(sa=(3, 96), sc=(3, 32))
+        scales = {"sa": (3, 96, 2), "sc": (3, 32, 3)} if block else {"sa": (3, 96), "sc": (3, 32)}
         stored = dict(a=codes(3, 96, 16), c=codes(3, 32, 24), **scales)
     text = (
         f"(float[N, 32] x, float[N, 3] scores) => (float[N, 32] y) {{ y = com.microsoft.{node} }}"

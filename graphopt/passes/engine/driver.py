@@ -193,7 +193,9 @@ class Driver:
         file.
         """
         tensor = self._b.facts.tensor(value)
-        return tensor is not None and (not use_count(value) or stored_bytes(tensor) <= SMALL_BYTES)
+        if tensor is None or (self._b.opset < 9 and not tensor.dtype.is_floating_point()):
+            return False  # The first Constant holds only floats.
+        return not use_count(value) or stored_bytes(tensor) <= SMALL_BYTES
 
     def _commit(self, node: ir.Node, pairs: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
         b, graph = self._b, self._b.graph

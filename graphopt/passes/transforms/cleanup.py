@@ -8,21 +8,13 @@ from collections.abc import Callable, Hashable
 import onnx_ir as ir
 
 from graphopt.inference import analyze
-from graphopt.ir.building.editing import is_weight
+from graphopt.ir.building.editing import is_weight, unlist_legacy_weights
 from graphopt.ir.io.extras import ANNOTATION_KEY
 from graphopt.ir.io.weights import SparseTensor, Tensor, digest, dims_of, leading_bytes
 from graphopt.ir.nodes import TENSORFLOW_DOMAIN, all_graphs, defined_values, use_count, walk
 from graphopt.ir.onnx_ir_internals import meta_of
 from graphopt.ir.symbolic.dims import declarable
 from graphopt.passes.engine.passes import Context, model_pass
-
-
-def unlist_legacy_weights(model: ir.Model) -> None:
-    """Before IR version 4, weights had to be listed as inputs, though they were constant."""
-    if model.ir_version < 4:
-        for graph in all_graphs(model.graph):
-            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-        model.ir_version = 4
 
 
 @model_pass()

@@ -12,10 +12,9 @@ import onnx_ir as ir
 from graphopt.errors import GraphoptError, UnsupportedError, listing, quote, sole_input, suggestion
 from graphopt.inference import analyze
 from graphopt.ir.analysis.facts import Facts
-from graphopt.ir.building.editing import Names, remove_dead, take_over
+from graphopt.ir.building.editing import Names, remove_dead, take_over, unlist_legacy_weights
 from graphopt.ir.nodes import all_graphs, defined_values, describe, reads, use_count
 from graphopt.ir.symbolic.dims import declarable
-from graphopt.passes.transforms.cleanup import unlist_legacy_weights
 from graphopt.passes.transforms.freeing.freed import free_written_sizes
 
 Shapes = Mapping[str, Sequence[int | str | None]]

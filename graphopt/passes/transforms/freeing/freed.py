@@ -11,12 +11,11 @@ from graphopt.errors import listing, quote
 from graphopt.inference import new_analysis
 from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.engine import Analysis
-from graphopt.ir.building.editing import Names
+from graphopt.ir.building.editing import Names, unlist_legacy_weights
 from graphopt.ir.building.factory import NodeFactory
 from graphopt.ir.nodes import attr, describe, made_by, op_of, optional, reads, subgraphs, walk
 from graphopt.ir.symbolic.dims import Symbol
 from graphopt.ir.symbolic.polynomial import Atom, substitute, symbols_of
-from graphopt.passes.transforms.cleanup import unlist_legacy_weights
 from graphopt.passes.transforms.freeing.search import Pinned, Search
 
 
