@@ -1,6 +1,7 @@
 """Real processes, which talk through gloo and run generated kernels."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -28,16 +29,14 @@ def on_ranks(folder, count, *scenarios):
             rank.kill()
 
 
+def launch(*arguments, **options):
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    words = [sys.executable, *launcher.split(), *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, **options)
+
+
 def torchrun(*arguments, **options):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    words = [*launcher, "--nproc-per-node=2", "-m", "graphopt", *arguments, "--tensor-parallel"]
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    return launch("-m", "graphopt", *arguments, "--tensor-parallel", **options)
 
 
 def test_two_ranks_decode_as_one_does(tmp_path):
@@ -77,6 +76,17 @@ def test_a_conversation_is_read_and_printed_once(command):
     refused = torchrun("generate", folder)
     assert refused.returncode
     assert refused.stderr.count("give a --prompt") == 1
+
+
+@pytest.mark.long
+def test_the_manuals_program_runs(tmp_path):
+    page = (ROOT / "docs" / "distributed.md").read_text("utf-8")
+    (tmp_path / "app.py").write_text(page.split("```py\n")[1].split("```")[0])
+    shutil.copytree(ROOT / "tests" / "fixtures" / "language" / "genai_llama_int4", tmp_path / "llm")
+    done = launch("app.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    single = graphopt.compile(tmp_path / "llm", backend="triton")
+    assert done.stdout == f"{single.generate([5, 8, 13], 4)}\n"
 
 
 def test_the_flag_needs_torchrun(command, monkeypatch):

@@ -231,7 +231,8 @@ def test_a_part_of_a_file_has_the_elements_that_numpy_takes(dtype, shape, tmp_pa
     whole = weights.FileTensor(weights.WeightFile(path), 3, kind, shape)
     masks = {0: np.arange(40) % 20 > 12, 2: np.arange(shape[2]) % 3 != 1}
     wanted = values[masks[0]][..., masks[2]].astype(float)
-    np.testing.assert_array_equal(PartTensor(whole, masks).numpy().astype(float), wanted)
+    np.testing.assert_array_equal((part := PartTensor(whole, masks)).numpy().astype(float), wanted)
+    assert weights.leading_bytes(part) == part.tobytes()[:64]
 
 
 def test_inspect_shows_the_split_and_why_a_weight_stays_whole(command, graphopt_cli):

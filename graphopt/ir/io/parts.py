@@ -41,6 +41,13 @@ class PartTensor(DerivedTensor):
             return self.whole.numpy().reshape(self._sizes)[np.ix_(*self._taken)]
         return self._codes(bits).view(self.dtype.numpy())
 
+    def beginning(self, count: int) -> Tensor:
+        if len(self._sizes) < 2:
+            return self
+        rows = np.zeros(self._sizes[0], bool)
+        rows[self._taken[0][: 1 + count * len(self._taken[0]) // max(self.nbytes, 1)]] = True
+        return PartTensor(self.whole, {**self.masks, 0: rows}, self._sizes, self._bits)
+
     def _codes(self, bits: int) -> Array:
         """Returns a byte for each code. The first code of a byte has its low bits."""
         *rows, codes = self._taken

@@ -216,6 +216,10 @@ class DerivedTensor(_Deferred):
             result = self.recipe(*(source.numpy() for source in self.sources))
             return np.asarray(result).astype(self.dtype.numpy(), copy=False)
 
+    def beginning(self, count: int) -> Tensor:
+        """Returns a tensor whose first `count` bytes are the same, and that may cost less."""
+        return self
+
 
 def derive(
     recipe: Callable[..., Array],
@@ -263,7 +267,8 @@ def chunks(tensor: Tensor) -> Iterator[bytes | memoryview]:
 def leading_bytes(tensor: Tensor, count: int = 64) -> bytes:
     if isinstance(tensor, FileTensor):
         return tensor.file.read(tensor.offset, min(count, tensor.nbytes)).tobytes()
-    return tensor.tobytes()[:count]
+    start = tensor.beginning(count) if isinstance(tensor, DerivedTensor) else tensor
+    return start.tobytes()[:count]
 
 
 def samples(tensor: Tensor, count: int = 256) -> Iterator[Array]:
