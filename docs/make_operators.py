@@ -58,7 +58,7 @@ def refusals(module: ModuleType) -> list[str]:
 
 def _spelled(part: ast.expr, module: ModuleType) -> str:
     if isinstance(part, ast.FormattedValue):
-        return str(vars(module).get(ast.unparse(part.value), "that type"))
+        return str(vars(module).get(ast.unparse(part.value), "…"))
     return ast.literal_eval(part)
 
 

@@ -146,6 +146,48 @@ def test_axes_may_be_an_input(axes, op):
     assert_equivalent(before, converted(before, 11), feeds)
 
 
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+@pytest.mark.parametrize("kind", ["float", "int8"])
+@pytest.mark.parametrize(
+    ("operands", "op"),
+    [
+        ("int64[N, K] i, {}[N, K] u", "ScatterElements<axis = -1,"),
+        ("int64[K, 2, 1] i, {}[K, 2, H] u", "ScatterND<"),
+        ("int64[K, 2] i, {}[K] u", "ScatterND<"),
+    ],
+)
+def test_a_scatter_combines_repeated_indices(operands, op, kind, reduction):
+    node = f'y = {op} reduction = "{reduction}">(x, i, u)'
+    before = parse(f"({kind}[N, H] x, {operands.format(kind)}) => (y) {{ {node} }}", 18)
+    after, random = converted(before, 11), np.random.default_rng(0)
+    for sizes in [(3, 4, 9), (1, 1, 8), (1, 1, 7), (2, 5, 1), (3, 2, 0)]:
+        feed, reach = make_feed(before, sizes), min(sizes[:2])
+        feed["i"] = random.integers(-reach, reach, feed["i"].shape)
+        if kind == "float":
+            feed["x"][0, 0] = np.inf  # It must not reach any other element.
+        assert_same(run(after, feed), run(before, feed, reference=True))
+
+
+def test_a_mean_of_integers_is_refused():
+    node = 'y = ScatterElements<reduction = "mean">(x, i, u)'
+    before = parse(f"(int64[4] x, int64[2] i, int64[2] u) => (y) {{ {node} }}", 29)
+    with pytest.raises(graphopt.UnsupportedError, match="no wider type"):
+        converted(before, 21)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_overlapping_blocks_are_summed_into_an_image_of_any_size(opset):
+    node = "y = Col2Im<strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]>(x, image, block)"
+    text = f"(float[N, 12, L] x, int64[2] image) => (y) {{ {node} }}"
+    before = parse(text, 18, block=np.array([3, 2]))
+    feeds = [
+        make_feed(before, (2, (height // 2 + 1) * (width - 1)))
+        | {"image": np.array([height, width])}
+        for height, width in [(4, 5), (7, 3)]
+    ]
+    assert_equivalent(before, converted(before, opset), feeds)
+
+
 def test_a_row_of_the_lowest_mask_stays_as_onnx_runtime_has_it():
     before = parse(f"({HEADS}, float[S, T] m) => (y) {{ y = Attention(q, k, k, m) }}", 23)
     feed = make_feed(before, (3,))

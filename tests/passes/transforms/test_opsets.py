@@ -117,7 +117,8 @@ def test_a_scatter_keeps_no_reduction_that_the_opset_lacks(reduction, since):
         f'(float[4] x, int64[2] i, float[2] v) => (y) {{ y = ScatterElements<reduction = "{reduction}">(x, i, v) }}',
         29,
     )
-    after, feed = graphopt.optimize(model, opset=since, check=False), make_feed(model, ())
-    assert_same(run(after, feed, reference=True), run(model, feed, reference=True))
-    with pytest.raises(graphopt.UnsupportedError, match=f"no reduction '{reduction}'"):
-        graphopt.optimize(model, opset=since - 1, check=False)
+    feed = make_feed(model, ())
+    for opset in (since, since - 1):
+        after = graphopt.optimize(model, opset=opset, check=False)
+        assert (f'"{reduction}"' in onnx.printer.to_text(after)) == (opset == since)
+        assert_same(run(after, feed, reference=True), run(model, feed, reference=True))
