@@ -22,9 +22,10 @@ def nudged(value: Any) -> Any:
     """Each float32 that is not whole moves to a neighbour."""
     if getattr(value, "dtype", None) != np.float32 or value.size < _FEWEST_NUDGED:
         return value
-    upwards = np.random.default_rng(0).integers(2, size=value.shape, dtype=bool)
-    moved = np.nextafter(value, np.where(upwards, np.float32(np.inf), np.float32(-np.inf)))
-    return np.where(value == np.round(value), value, moved)
+    # Neighbouring floats have neighbouring bits, and this is many times faster than nextafter.
+    signs = np.unpackbits(np.frombuffer(np.random.default_rng(0).bytes(value.size // 8 + 1), "u1"))
+    steps = signs[: value.size].view(np.int8).reshape(value.shape) * 2 - 1
+    return (value.view(np.int32) + steps * (np.floor(value) < value)).view(np.float32)
 
 
 def nudged_model(model: ir.Model) -> ir.Model:

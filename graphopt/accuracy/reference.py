@@ -149,15 +149,16 @@ class Reference:
         by_chance = (
             set() if draws_alike and self.backend and self.backend.draws_alike else self._random
         )
-        for number, case in enumerate(cases):
+        for case in cases:
             try:
-                results = run(case.feed)
+                self.got.append(run(case.feed))
             except MemoryError:
                 raise
             except Exception as error:
                 problem, self.failure = f"the run fails: {cause(error)}", case
                 return CheckResult(tuple(OutputError(x, False, problem=problem) for x in errors), 0)
-            self.got.append(results)
+        del run  # Judging may load a third model, which then takes this one's memory.
+        for number, (case, results) in enumerate(zip(cases, self.got)):
             for name, found in errors.items():
                 if name not in results:
                     found.append(OutputError(name, False, problem="it is missing"))
