@@ -185,7 +185,8 @@ class Reference:
             return error
         alike = [x for x, y in zip(self._noise, self.cases()) if y is case or not y.is_varied]
         noise = max(moved[name] for moved in alike)
-        if error.relative > _TIMES_THE_NOISE * noise:
+        # Once rounding leaves no digit of an output, the size of an error tells nothing.
+        if noise < 1 and error.relative > _TIMES_THE_NOISE * noise:
             note = f"rounding moves it by only {noise:.2g}"
             return replace(error, ok=False, note=note) if error.ok else error
         if error.ok:

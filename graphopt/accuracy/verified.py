@@ -31,6 +31,10 @@ from graphopt.passes.transforms.interface import Interface
 from graphopt.passes.transforms.legalize import expanded
 
 _MOST_FAULTS = 8
+_ROUNDS_OTHERWISE = (
+    "an operator that is written out for another opset rounds differently, "
+    "so keep the opset, or turn the check off to accept that"
+)
 _log = logging.getLogger("graphopt")
 
 
@@ -135,9 +139,10 @@ def optimize_until_right(
                 None if len(left_out) >= _MOST_FAULTS else guilty_rewrite(load, options, reference)
             )
             if guilty is None:
-                raise MismatchError(
-                    f"the result differs from the original, and was not kept: {result.check}"
-                )
+                message = f"the result differs from the original, and was not kept: {result.check}"
+                if reference.amplifying and opset_of(model) != original_opset:
+                    message += f"; {_ROUNDS_OTHERWISE}"
+                raise MismatchError(message)
             _log.warning(
                 "rule %s at %s changed the results, and is left out (%s)",
                 guilty.rule, guilty.node, result.check,

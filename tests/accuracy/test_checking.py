@@ -117,6 +117,13 @@ def test_a_result_that_cannot_be_mended_is_not_written(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_conversion_that_a_model_amplifies_is_refused_with_that_cause():
+    nodes = "n = LayerNormalization(x, w) m = Mul(n, big) s = Sin(m) y = Tan(s)"
+    model = parse(f"(float[N, 64] x) => (y) {{ {nodes} }}", 17, w=(64,), big=np.float32(1e9))
+    with pytest.raises(graphopt.MismatchError, match=r"amplifies rounding.*keep the opset"):
+        graphopt.optimize(model, opset=13)
+
+
 def test_an_output_that_amplifies_rounding_loses_only_the_rules_that_round_before_it(caplog):
     model = amplifying()
     assert operators(graphopt.optimize(model, check=False)) == "Mul Mul Sub Mul"

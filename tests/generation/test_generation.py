@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import graphopt
 from graphopt.generation.sampling import Sampling
-from tests.support import MODELS, assert_same, make_feed, parse, run
+from tests.support import MODELS, ROOT, assert_same, make_feed, parse, run
 
 HYBRID, STORED = MODELS / "hybrid.onnx", dict(np.load(MODELS / "hybrid.npz"))
 PROMPT = STORED["prompt"]
@@ -131,7 +131,15 @@ def test_the_command_continues_a_text_from_a_bundle(tmp_path, command, no_gpu):
     found = command("generate", tmp_path / "m.gopt", "--prompt", prompt, "--backend", "triton")
     assert found["text"] == f" {wanted}"
     assert "compiled again" not in found["stderr"]
+    missing = command("generate", tmp_path / "llm", "--prompt", "a", status=2)["error"]
+    assert "llm: there is no such file or folder" in missing
     assert (
         "cannot read the tokenizer"
         in command("generate", HYBRID, "--prompt", "a", status=2)["error"]
     )
+
+
+def test_the_receipt_says_when_an_answer_was_cut_short(graphopt_cli):
+    folder = ROOT / "tests" / "fixtures" / "language" / "genai_smollm3_window"
+    done = graphopt_cli("generate", folder, "--prompt", "hello", "--max-new-tokens", 2, "--seed", 0)
+    assert done.err.endswith("(--max-new-tokens allows more)\n")

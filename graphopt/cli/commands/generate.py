@@ -55,6 +55,8 @@ class _Writer:
         self._arguments, self._messages = arguments, list[dict[str, str]]()
         given, model = arguments.model, arguments.model
         with about(given):
+            if not given.exists():
+                raise GraphoptError("there is no such file or folder")
             if given.is_dir() and not (model := _model_in(given)):
                 raise GraphoptError("the folder has no ONNX model")
         home = given if given.is_dir() else given.parent
@@ -105,10 +107,10 @@ class _Writer:
             _show(f"{text}\n", shown)
             if first is not None and not arguments.quiet:
                 speed = f", then {rate:.1f} tokens a second" if rate else ""
-                print(
-                    f"{counted(len(tokens), 'token')}: the first after {first:.2f} s{speed}",
-                    file=sys.stderr,
-                )
+                receipt = f"{counted(len(tokens), 'token')}: the first after {first:.2f} s{speed}"
+                if len(tokens) == arguments.max_new_tokens and tokens[-1] not in stop:
+                    receipt += " (--max-new-tokens allows more)"
+                print(receipt, file=sys.stderr)
         figures = {"first_token_seconds": first, "tokens_a_second": rate}
         return {"text": text, "tokens": tokens, "backend": self._backend, **figures}
 
