@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphopt.ir.nodes import made_by, op_of, operand
+from graphopt.ir.dtypes import DOUBLE, FLOAT
+from graphopt.ir.nodes import made_by, op_of, operand, present
 from graphopt.ir.op_families import BINARY, COMPARISONS
 from graphopt.passes.engine.builder import FREE_BYTES, Builder
 from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
@@ -148,6 +149,22 @@ def where_not(b: Builder, condition: ir.Value, x: ir.Value, y: ir.Value) -> Outc
     """Where(Not(c), x, y) = Where(c, y, x)"""
     inner = made_by(condition, "Not")
     return b.Where(inner.inputs[0], y, x) if inner else None
+
+
+@rule("Add", "Div", "Mul", "Sub")
+def constant_into_where(b: Builder, x: ir.Value, y: ir.Value) -> Outcome:
+    """Where(c, p, q) * k = Where(c, p * k, q * k) for float scalars. So do +, - and /."""
+    for chosen, number in both_orders(x, y):
+        if (where := sole(chosen, "Where")) is None or not b.facts.is_float(chosen):
+            continue
+        condition, *branches = present(where)
+        if any(b.scalar(value) is None for value in (number, *branches)):
+            continue
+        if b.dtype(chosen) not in (FLOAT, DOUBLE):
+            return Decline("a runtime may keep this result in a wider type than a constant has")
+        pairs = ((branch, y) if chosen is x else (x, branch) for branch in branches)
+        return b.Where(condition, *(b.like(b.node, *pair) for pair in pairs))
+    return None
 
 
 @rule("Where")

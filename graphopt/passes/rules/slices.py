@@ -11,10 +11,11 @@ from graphopt.ir.analysis.facts import all_ints
 from graphopt.ir.analysis.forms import INT64_MAX, normalize_axis
 from graphopt.ir.building import spelling
 from graphopt.ir.nodes import attr, made_by, only_user, op_of, operand, present, use_count
+from graphopt.ir.op_families import UNARY
 from graphopt.ir.symbolic.dims import ShapeConflict
 from graphopt.ir.symbolic.polynomial import Dim, terms_of
 from graphopt.passes.engine.builder import Builder
-from graphopt.passes.engine.rule import Decline, Outcome, Phase, rule
+from graphopt.passes.engine.rule import Decline, Exactness, Outcome, Phase, rule
 from graphopt.passes.patterns.arithmetic import sole
 
 Cuts = dict[int, tuple[int, int, int]]
@@ -126,6 +127,20 @@ def slices_to_split(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
 @rule("Slice")
 def slice_of_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
     """A Slice that takes exactly one operand of a Concat is that operand."""
+    return _operand_taken(b, x)
+
+
+@rule("Slice", exactness=Exactness.ROUNDING)
+def slice_of_mapped_concat(b: Builder, x: ir.Value, *_: ir.Value | None) -> Outcome:
+    """A Slice of f(Concat(p, q)) that takes just the place of p is f(p), for an elementwise f."""
+    if (function := sole(x, *UNARY)) is None:
+        return None
+    taken = _operand_taken(b, operand(function, 0))
+    return b.like(function, taken) if isinstance(taken, ir.Value) else taken
+
+
+def _operand_taken(b: Builder, x: ir.Value) -> Outcome:
+    """Returns the operand of the Concat `x` whose place the Slice at hand takes."""
     concat, spans, rank = made_by(x, "Concat"), forms.slice_spans(b.facts, b.node), b.rank(x)
     if concat is None or spans is None or not rank:
         return None

@@ -1,3 +1,5 @@
+import numpy as np
+
 from tests.passes.cases import declines, each, fires, misses
 
 
@@ -82,6 +84,21 @@ CASES = [
         "mask_twice",
         "(float[N] x, int32[N] c) => (y) { m = Cast<to = 1>(c) a = Mul(x, m) y = Mul(a, m) }",
         unless=("int32", "bool"),
+    ),
+    *(
+        fires(
+            "constant_into_where",
+            f"(bool[N] c) => (y) <float p = {{0}}, float q = {{-3e38}}, float[1, 1] k = {{-2}}> {{ t = Where(c, p, q) y = {node} }}",
+            "Where",
+            also=("fold_constants",),
+        )
+        for node in ("Mul(t, k)", "Sub(k, t)", "Div(t, k)", "Div(k, t)")
+    ),
+    declines(
+        "constant_into_where",
+        "(bool[N] c) => (y) { t = Where(c, p, q) y = Mul(t, q) }",
+        "wider type",
+        weights={"p": np.float16(0), "q": np.float16(3)},
     ),
     fires(
         "where_not",

@@ -55,6 +55,22 @@ CASES = [
         ),
         "Neg",
     ),
+    fires(
+        "slice_of_mapped_concat",
+        cut(
+            "c = Concat<axis = 0>(v, x) t = Elu<alpha = 2.0>(c) y = Slice(t, k2, top, k0)",
+            "float[N] x, float[2] v",
+        ),
+        "Elu",
+    ),
+    declines(
+        "slice_of_mapped_concat",
+        cut(
+            "c = Concat<axis = 0>(x, v) t = Cos(c) y = Slice(t, k2, top, k0)",
+            "float[N] x, float[2] v",
+        ),
+        "whole operand",
+    ),
     declines(
         "slice_of_concat",
         cut("c = Concat<axis = 0>(x, v) y = Slice(c, k2, top, k0)", "float[N] x, float[2] v"),
