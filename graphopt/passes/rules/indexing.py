@@ -7,6 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from graphopt.composites.common.targets import ONNX
+from graphopt.ir.analysis import forms
 from graphopt.ir.analysis.facts import RESHAPES, all_ints
 from graphopt.ir.building import spelling
 from graphopt.ir.dtypes import BOOL, FLOAT, INT32, INT64
@@ -15,6 +17,7 @@ from graphopt.ir.symbolic.dims import Shape, at_most
 from graphopt.ir.symbolic.polynomial import Dim, product
 from graphopt.passes.engine.builder import Builder, is_for_runtime
 from graphopt.passes.engine.rule import Decline, Outcome, Phase, rule
+from graphopt.passes.patterns.arithmetic import sole
 from graphopt.passes.patterns.axes import inverse
 from graphopt.passes.patterns.indices import grid_coordinates, repeats_in
 from graphopt.passes.rules.slices import static_piece
@@ -92,6 +95,26 @@ def _lists_all(b: Builder, indices: ir.Value, shape: Shape) -> bool:
         return False
     places = np.indices(sizes).reshape(depth, -1).T
     return np.array_equal(np.reshape(np.asarray(b.array(indices)), places.shape), places)
+
+
+@rule("Gather", phase=Phase.FINISH, when=lambda b: b.policy.target is ONNX)
+def lookup_before_slice(b: Builder, table: ir.Value, indices: ir.Value) -> Outcome:
+    """Gather(W, Slice(P)) = Slice(Gather(W, P)), which folds for constant W and P.
+
+    That is how BERT looks up its positions.
+    """
+    cut, rank = sole(indices, "Slice"), b.rank(table)
+    if cut is None or not rank or b.facts.tensor(table) is None or attr(b.node, "axis", 0) % rank:
+        return None
+    places, axes = b.array(cut.inputs[0]), forms.int_list(b.facts, cut, "axes", 3)
+    if places is None or axes is None:
+        return None
+    rows, *_ = b.facts.static_shape(table) or (0,)
+    if not b.may_alter(table) or places.size > rows or not ((places >= 0) & (places < rows)).all():
+        return Decline("the table is shared, would grow, or lacks a row that may never be read")
+    if min(axes, default=0) < 0:
+        return Decline("an axis counts from the back")
+    return b.like(cut, b.like(b.node, table, cut.inputs[0]), *cut.inputs[1:])
 
 
 @rule("ScatterND")

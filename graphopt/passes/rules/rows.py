@@ -76,7 +76,7 @@ def _plan(b: Builder) -> None:
     verdict: Shape | Decline = leading
     if not is_static and b.opset < 15:
         verdict = Decline("before opset 15, these sizes are not restored in a few nodes")
-    elif _saving(b, region, reshapes, leading) <= overhead + len(region) // _LEAST_SHARE:
+    elif (_saving(b, region, reshapes, leading) - overhead) * _LEAST_SHARE < len(region):
         verdict = Decline("with the Reshapes, it would take about as many nodes")
     b.earlier.notes.update({(_NOTE, node): verdict for node in (*region, *reshapes)})
 

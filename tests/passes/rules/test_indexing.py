@@ -29,7 +29,20 @@ GROUPS = """(float[N, 2, 16] x) => (y) <int64[1] new = {2}, int64[4] thrice = {1
     { u = Unsqueeze(x, new) e = Expand(u, thrice) y = Reshape(e, all) }"""
 ROLL = f"""(float[N, 5, 16] x) => (y) <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] end = {{{MAX}}}>
     {{ back = Slice(x, two, end, one) front = Slice(x, zero, two, one) y = Concat<axis = 1>(back, front) }}"""
+POSITIONS = """(float[N] x) => (y) <int64[1] zero = {0}, int64[1] axis = {1}, int64[1, 4] places = {2, 0, 3, 1}>
+    { n = Shape(x) p = Slice(places, zero, n, axis) y = Gather(table, p) }"""
+TABLE = {"weights": {"table": (4, 3)}}
 CASES = [
+    fires("lookup_before_slice", POSITIONS, "Shape Slice", also=("fold_constants",), **TABLE),
+    declines("lookup_before_slice", POSITIONS.replace("{1}", "{-1}"), "from the back", **TABLE),
+    declines(
+        "lookup_before_slice",
+        POSITIONS.replace("3, 1}", "3, 9}").replace(
+            "n = Shape(x)", "s = Shape(x) n = Min(s, axis)"
+        ),
+        "lacks a row",
+        **TABLE,
+    ),
     fires("gather_by_grid", MASK, "Unsqueeze", also=TIDY),
     fires("gather_by_grid", ROWS, "Shape Gather Range Gather Unsqueeze", also=TIDY),
     fires(
