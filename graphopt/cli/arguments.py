@@ -83,6 +83,7 @@ def _parser_for(name: str) -> _Parser:
 def _settle_output(parser: _Parser, arguments: argparse.Namespace) -> None:
     if arguments.inspect:
         arguments.command, arguments.other = "inspect", arguments.second
+        arguments.ranks = None
     elif arguments.second and arguments.output:
         parser.error("the output is given twice")
     elif not (output := arguments.output or arguments.second):

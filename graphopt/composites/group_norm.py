@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -62,7 +64,8 @@ def _written_out(b: NodeFactory, call: Call) -> list[ir.Value]:
     x, scale, bias = map(call.operand, range(3))
     groups, channels = call.attr("num_groups"), _channels(b, x)
     ones, zeros = (b.constant([n] * groups, known(b.dtype(x), "the type")) for n in (1, 0))
-    grouped = b.Reshape(x, b.constant([0, groups, -1]))
+    sizes = all_ints(known(b.shape(x), "the rank")[1:])  # An empty batch leaves a -1 undecided.
+    grouped = b.Reshape(x, b.constant([0, groups, math.prod(sizes) // groups if sizes else -1]))
     normal = b.InstanceNormalization(grouped, ones, zeros, epsilon=call.attr("epsilon"))
     column = b.constant([channels] + [1] * (known(b.rank(x), "the rank") - 2))
     scaled = b.Mul(b.Reshape(normal, b.Shape(x)), b.Reshape(scale, column))

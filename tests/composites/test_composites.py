@@ -49,9 +49,9 @@ def test_an_expansion_gives_the_originals_results_and_is_recognised_again(opset)
             optimize_in_place(again := read_proto(plain), Options(target="triton"))
             assert sorted(node.op_type for node in canonical_nodes(again.graph)) == canonical
             seen.update(canonical)
-    assert seen == {
-        x.name for x in COMPOSITES if x.expand and x.spelling_for(KERNELS, opset).domain
-    } | {"CausalConvWithState"}
+    spellings = {x.name: x.spelling_for(KERNELS, opset) for x in COMPOSITES if x.expand}
+    assert spellings.pop("RotaryEmbedding") is None  # Kernels take it as elementwise work.
+    assert seen == {name for name, x in spellings.items() if x.domain} | {"CausalConvWithState"}
 
 
 def in_a_branch(more):

@@ -188,6 +188,12 @@ def test_overlapping_blocks_are_summed_into_an_image_of_any_size(opset):
     assert_equivalent(before, converted(before, opset), feeds)
 
 
+def test_an_einsum_still_broadcasts_a_summed_size_of_1():
+    before = parse('(float[2, K] x, float[L, 3] z) => (y) { y = Einsum<equation = "ab,bc">(x, z) }')
+    feeds = [make_feed(before, sizes) for sizes in [(4, 4), (1, 4), (4, 1)]]
+    assert_equivalent(before, converted(before, 9), feeds)
+
+
 def test_a_row_of_the_lowest_mask_stays_as_onnx_runtime_has_it():
     before = parse(f"({HEADS}, float[S, T] m) => (y) {{ y = Attention(q, k, k, m) }}", 23)
     feed = make_feed(before, (3,))

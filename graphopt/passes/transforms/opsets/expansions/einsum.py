@@ -95,6 +95,11 @@ def _product(b: NodeFactory, left: Term, right: Term, kept: set[str]) -> Term:
     rows, columns = (
         _arranged(b, x, [*batch, own, *inner]) for x, own in ((left, row), (right, column))
     )
+    if sizes[0] != sizes[1]:  # Runtimes broadcast a dynamic size that turns out to be 1.
+        rows, columns = (
+            x if all_ints(own) else b.Expand(x, _last_sizes(b, other, len(inner)))
+            for x, own, other in ((rows, sizes[0], columns), (columns, sizes[1], rows))
+        )
     if len(inner) > 1:
         depth = math.prod(all_ints(sizes[0]) or all_ints(sizes[1]) or [-1])
         rows, columns = (
@@ -102,3 +107,7 @@ def _product(b: NodeFactory, left: Term, right: Term, kept: set[str]) -> Term:
         )
     swapped = b.Transpose(columns, perm=[*range(len(batch)), len(batch) + 1, len(batch)])
     return _summed(b, (b.MatMul(rows, swapped), [*batch, row, column]), kept)
+
+
+def _last_sizes(b: NodeFactory, x: ir.Value, count: int) -> ir.Value:
+    return b.Gather(b.Shape(x), b.constant(range(known(b.rank(x), "the rank"))[-count:]))
