@@ -130,6 +130,8 @@ class Mutant:
                 AttributeProto.FLOAT: 0.5,
                 AttributeProto.INTS: lists,
             }[kind]
+            if name == "allowzero":  # ONNX defines only 0 and 1, and runtimes differ on the rest.
+                value = abs(value)
             node.attribute.append(onnx.helper.make_attribute(name, value))
         elif found.ints and self.rng.random() < 0.7:
             self.rng.shuffle(found.ints)
