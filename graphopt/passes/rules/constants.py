@@ -42,7 +42,7 @@ def known_integers(b: Builder, *_: ir.Value | None) -> Outcome:
 @rule(ANY_OP, exactness=Exactness.ROUNDING)
 def fold_constants(b: Builder, *inputs: ir.Value | None) -> Outcome:
     """An operator whose inputs are all constant is a constant. Those that grow the file by over
-    4 kB share a budget: 2% of the weights, but at least 512 kB and at most 16 MB.
+    4 kB share one run's budget: 2% of the weights, but at least 512 kB and at most 16 MB.
     """
     node = b.node
     if op_of(node) == "Constant" or any(
