@@ -14,7 +14,7 @@ from graphopt.ir.io.saving import save
 from graphopt.ir.nodes import all_nodes, opset_of
 from graphopt.passes.engine.options import Narrowing
 from graphopt.passes.pipeline import reason_to_leave_alone
-from graphopt.passes.rules import fused_layers
+from graphopt.passes.rules import fused_layers, linear
 from graphopt.precision.loss import Meter
 from graphopt.precision.lowering import Lowered, lower_precision
 from graphopt.precision.quantization.modes import MODES
@@ -44,6 +44,8 @@ def optimize_request(
         )
         # ONNX Runtime's fused layers would hide their weights from the quantizer.
         skip = options.skip | (fused_layers.HIDE_WEIGHTS if precision.quantize else frozenset())
+        # A product in a narrow type needs its input as the model scaled it.
+        skip |= {linear.input_scale_into_weights.name}
         if _is_bfloat16(options.narrowing):  # That operator would keep its tables in float32.
             skip |= {fused_layers.fuse_embeddings.name}
         exact = replace(

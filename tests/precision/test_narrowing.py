@@ -34,6 +34,13 @@ def assert_halves(model, feed, /, share=0.5, **settings):
     return result
 
 
+def test_a_scale_that_brings_an_input_into_range_stays_out_of_the_weights():
+    text = "(float[N, 8] x) => (float[N, 16] y) { u = Div(x, spread) y = MatMul(u, w) }"
+    model = parse(text, spread=np.full(8, 40000, np.float32), w=normal(8, 16))
+    feed = {"x": normal(3, 8, scale=80000)}
+    assert_halves(model, feed, calibration=[feed])
+
+
 def test_an_overflow_that_onnx_runtime_hides_fails_the_check():
     full = parse(
         "(float[4] x) => (float[4] y) <float k = {60000}> { a = Mul(x, k) b = Add(a, a) y = Div(b, k) }"
